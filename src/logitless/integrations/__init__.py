@@ -1,0 +1,6 @@
+"""The only code that knows the internals of transformers and its ecosystem."""
+
+from logitless.integrations.patching import can_patch, patch, unpatch
+from logitless.integrations.report import Report
+
+__all__ = ["Report", "can_patch", "patch", "unpatch"]

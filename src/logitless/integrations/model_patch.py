@@ -1,0 +1,200 @@
+"""The state that a patched model carries, and the forward that it gets."""
+
+import inspect
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, partial, update_wrapper, wraps
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import nn
+from torch._dynamo.symbolic_convert import InstructionTranslator
+
+from logitless.integrations.fused_call import FusedCall
+from logitless.integrations.report import Report
+from logitless.integrations.tail import Tail
+from logitless.integrations.targets import Targets
+
+_ATTRIBUTE = "_logitless"
+_ONE_GRAPH = "fullgraph=True allows no graph break at the head"
+
+
+@dataclass
+class ModelPatch:
+    """Lives on the model and holds no reference to it, so copies and pickles get their own."""
+
+    report: Report
+    bitwise: bool = False
+    active: bool = True
+    expected: Tail | None = None
+    replaced_forward: Callable[..., Any] | None = None
+    """The instance's own forward before the patch, such as accelerate's autocast wrapper."""
+
+    def record(self, call: FusedCall) -> None:
+        """Keep what a trial or a real call showed about the model."""
+        self.expected = call.expected
+        if call.obstacle:
+            self.report.leave_stock("loss", call.obstacle)
+        else:
+            self.report.take_over("loss", f"cross-entropy, {call.tail}")
+
+
+def patch_of(model: nn.Module) -> ModelPatch | None:
+    patch = _installed(model)
+    return patch if patch is not None and patch.active else None
+
+
+def install(model: nn.Module, patch: ModelPatch) -> None:
+    attributes = vars(model)
+    if (buried := _installed(model)) is not None:
+        patch.replaced_forward = buried.replaced_forward
+    else:
+        patch.replaced_forward = attributes.get("forward")
+        # Not a hook: PEFT calls the `forward` of the model that it wraps directly.
+        attributes["forward"] = _PatchedForward(model)
+        attributes["_replicate_for_data_parallel"] = _StockReplicator(model)
+    attributes[_ATTRIBUTE] = patch
+
+
+def uninstall(model: nn.Module) -> None:
+    attributes = vars(model)
+    if _ATTRIBUTE not in attributes:
+        return
+    if not _installed(model):
+        del attributes[_ATTRIBUTE], attributes["_replicate_for_data_parallel"]
+    elif getattr(model.forward, "__func__", None) is _patched_function(type(model).forward):
+        _strip(model)
+    else:
+        # Someone has wrapped our forward since. Their wrapper must stay, so ours only steps aside.
+        attributes[_ATTRIBUTE].active = False
+
+
+def stock_forward(model: nn.Module) -> Callable[..., Any]:
+    """The model's forward as it would be without the patch."""
+    patch = getattr(model, _ATTRIBUTE, None)
+    if patch is None:
+        return model.forward
+    return partial(type(model).forward, model) if patch.replaced_forward is None else patch.replaced_forward
+
+
+def _installed(model: nn.Module) -> ModelPatch | None:
+    """The model's patch, unless someone has put the class's forward back, as accelerate's unwrapping can."""
+    forward = getattr(model.forward, "__func__", None)
+    return None if forward is type(model).forward else vars(model).get(_ATTRIBUTE)
+
+
+def _strip(model: nn.Module) -> None:
+    attributes = vars(model)
+    del attributes["forward"], attributes["_replicate_for_data_parallel"]
+    if (replaced := attributes.pop(_ATTRIBUTE).replaced_forward) is not None:
+        attributes["forward"] = replaced
+
+
+class _ModelCallable:
+    """Like a bound method, but one that survives pickling."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.__self__ = model
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.__self__,)
+
+
+class _PatchedForward(_ModelCallable):
+    """Has the stock signature, which Trainer and generate read, and a `__func__` for accelerate to wrap."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__(model)
+        update_wrapper(self, MethodType(type(model).forward, model), updated=())
+        self.__func__ = _patched_function(type(model).forward)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        function = self.__func__
+        return function(self.__self__, *args, **kwargs)
+
+
+class _StockReplicator(_ModelCallable):
+    """DataParallel copies attributes as they are, so a replica's forward would run the original model."""
+
+    def __call__(self) -> nn.Module:
+        model = self.__self__
+        replica = type(model)._replicate_for_data_parallel(model)
+        _strip(replica)
+        if patch := patch_of(model):
+            patch.report.leave_stock(
+                "loss", "DataParallel runs unpatched replicas (use DistributedDataParallel)"
+            )
+        return replica
+
+
+@cache
+def _patched_function(class_forward: Callable[..., Any]) -> Callable[..., Any]:
+    signature = inspect.signature(class_forward)
+    names = list(signature.parameters)[1:]
+    position = names.index("labels") if "labels" in names else len(names)
+
+    @wraps(class_forward)
+    def forward(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        labels = args[position] if position < len(args) else kwargs.get("labels")
+        patch = getattr(model, _ATTRIBUTE, None)
+        if patch is None:  # a reference to this function has outlived the patch
+            return class_forward(model, *args, **kwargs)
+        if labels is None or patch.bitwise or not patch.active:
+            return stock_forward(model)(*args, **kwargs)
+        if torch.compiler.is_dynamo_compiling() and _tracing_one_graph():
+            patch.report.leave_stock("loss", _ONE_GRAPH)
+            return stock_forward(model)(*args, **kwargs)
+        return _forward_with_labels(model, stock_forward(model), labels, args, kwargs)
+
+    # accelerate takes its own wrapper off by following `__wrapped__` to the end, so end it here.
+    vars(forward).pop("__wrapped__")
+    vars(forward)["__signature__"] = signature
+    return forward
+
+
+@torch.compiler.assume_constant_result
+def _tracing_one_graph() -> bool:
+    """Runs once, while tracing. Lazy logits cannot come out of a compiled graph, so they need a break."""
+    one_graph = InstructionTranslator.current_tx().one_graph
+    if one_graph:
+        warnings.warn(f"logitless keeps the stock loss: {_ONE_GRAPH}", stacklevel=2)
+    return one_graph
+
+
+# torch.compile leaves the bookkeeping alone, and still compiles the model's forward inside it.
+@torch.compiler.disable(recursive=False)
+def _forward_with_labels(
+    model: nn.Module, forward: Callable[..., Any], labels: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    call = _start(model, labels, kwargs)
+    try:
+        outputs = forward(*args, **kwargs)
+    finally:
+        _stop(call)
+    _count(call)
+    return outputs
+
+
+@torch.compiler.disable
+def _start(model: nn.Module, labels: Any, kwargs: dict[str, Any]) -> FusedCall:
+    patch = vars(model)[_ATTRIBUTE]
+    call = FusedCall(
+        model, Targets.from_arguments(**kwargs | {"labels": labels}), patch.expected, patch.report
+    )
+    call.start()
+    return call
+
+
+_stop = torch.compiler.disable(FusedCall.stop)
+
+
+@torch.compiler.disable
+def _count(call: FusedCall) -> None:
+    vars(call.model)[_ATTRIBUTE].record(call)
+    call.report.calls += 1
+    if call.obstacle:
+        call.report.fallbacks[call.obstacle] += 1
+    elif call.engine:
+        call.report.engines[call.engine] += 1

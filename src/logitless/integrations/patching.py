@@ -1,0 +1,110 @@
+"""`patch`, `unpatch` and `can_patch`. transformers is imported only when one is called."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from logitless.integrations.report import Report
+from logitless.loss.selftest import triton_obstacle
+
+if TYPE_CHECKING:
+    from logitless.integrations.model_patch import ModelPatch
+
+
+def patch(model: nn.Module, *, bitwise: bool = False) -> Report:
+    """Make `model(..., labels=...)` compute its loss without building the logits, on this instance only.
+
+    Args:
+        model: A transformers causal or image-text model, bare or wrapped (PEFT, DDP, `torch.compile`).
+        bitwise: Keep every output equal to the unpatched model's bit for bit, so the loss stays stock.
+
+    Returns:
+        A report that is truthy if the loss was taken over, says why if not, and counts later calls.
+        A model that cannot be patched is left untouched. Patching again returns the same report.
+    """
+    from logitless.integrations.model_patch import ModelPatch, install, patch_of
+
+    core = _transformers_model(model)
+    if core is None:
+        return _foreign_report(model)
+    if existing := patch_of(core):
+        if existing.bitwise != bitwise:
+            raise ValueError(
+                f"the model is already patched with bitwise={existing.bitwise}: unpatch it first"
+            )
+        return existing.report
+    planned = ModelPatch(Report(type(core).__name__), bitwise)
+    if bitwise:
+        planned.report.leave_stock("loss", "bitwise=True keeps the stock loss")
+    if bitwise or _examine(core, planned):
+        install(core, planned)
+    return planned.report
+
+
+def unpatch(model: nn.Module) -> None:
+    """Undo `patch`. Does nothing to a model that is not patched."""
+    from logitless.integrations.model_patch import uninstall
+
+    if (core := _transformers_model(model)) is not None:
+        uninstall(core)
+
+
+def can_patch(model: nn.Module) -> Report:
+    """The report that `patch` would give, without changing the model.
+
+    On a GPU it is truthy only if the Triton path is on and passes its self-test there, so that a
+    trainer can keep another fused loss rather than get our portable one.
+    """
+    from logitless.integrations.model_patch import ModelPatch
+
+    core = _transformers_model(model)
+    if core is None:
+        return _foreign_report(model)
+    report = Report(type(core).__name__)
+    _examine(core, ModelPatch(report))
+    if report and (weight := core.get_output_embeddings().weight).is_cuda:
+        # A float32 model on a GPU is taken to train under autocast.
+        dtype = torch.bfloat16 if weight.dtype is torch.float32 else weight.dtype
+        if obstacle := triton_obstacle(weight.device, dtype):
+            report.leave_stock("loss", f"the Triton path is unavailable: {obstacle}")
+    return report
+
+
+def _examine(core: nn.Module, planned: "ModelPatch") -> bool:
+    """Fill in `planned`, and say whether it is worth installing."""
+    from logitless.integrations.model_patch import stock_forward
+    from logitless.integrations.obstacles import loss_obstacle
+    from logitless.integrations.trial import TrialError, run_trial
+
+    if obstacle := loss_obstacle(core):
+        planned.report.leave_stock("loss", obstacle)
+        return False
+    try:
+        planned.record(run_trial(core, stock_forward(core)))
+    except TrialError as error:
+        # Flash attention still on the CPU, say. Every call checks for itself, so waiting is safe.
+        reason = f"a trial on text alone could not run ({error}); the first call with labels decides"
+        planned.report.leave_stock("loss", reason)
+        return True
+    return bool(planned.report)
+
+
+def _transformers_model(model: nn.Module) -> Any:
+    """The one outermost transformers model in `model`, or None."""
+    from transformers import PreTrainedModel
+
+    def outermost(module: nn.Module) -> set[nn.Module]:
+        if isinstance(module, PreTrainedModel):
+            return {module}
+        return set().union(*map(outermost, module.children()))
+
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    found = outermost(model)
+    return found.pop() if len(found) == 1 else None
+
+
+def _foreign_report(model: nn.Module) -> Report:
+    reason = "it is neither a transformers model nor a wrapper around exactly one"
+    return Report(type(model).__name__, left_stock={"loss": reason})

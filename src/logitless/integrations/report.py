@@ -1,0 +1,51 @@
+"""What a patch took over, and what has happened since."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+
+@dataclass(repr=False)
+class Report:
+    """Truthy when the loss is taken over. The report that `patch` returns keeps counting.
+
+    Attributes:
+        model: The name of the model's class.
+        taken_over: Each part that runs on logitless, with what it computes.
+        left_stock: Each part that does not, with the reason.
+        calls: Forward passes that were given labels.
+        engines: How many of those calls each loss engine served.
+        fallbacks: How many ran the stock loss, by reason.
+        logits_built: How many times logits that had been skipped were needed after all.
+    """
+
+    model: str
+    taken_over: dict[str, str] = field(default_factory=dict)
+    left_stock: dict[str, str] = field(default_factory=dict)
+    calls: int = 0
+    engines: Counter[str] = field(default_factory=Counter)
+    fallbacks: Counter[str] = field(default_factory=Counter)
+    logits_built: int = 0
+
+    def take_over(self, part: str, description: str) -> None:
+        self.left_stock.pop(part, None)
+        self.taken_over[part] = description
+
+    def leave_stock(self, part: str, reason: str) -> None:
+        self.taken_over.pop(part, None)
+        self.left_stock[part] = reason
+
+    def __bool__(self) -> bool:
+        return "loss" in self.taken_over
+
+    def __repr__(self) -> str:
+        lines = [f"logitless on {self.model}"]
+        lines += [f"{part}: taken over ({what})" for part, what in self.taken_over.items()]
+        lines += [f"{part}: left stock, because {why}" for part, why in self.left_stock.items()]
+        if self.calls:
+            served = [*self.engines.items(), ("stock", self.fallbacks.total())]
+            lines.append(
+                f"calls with labels: {self.calls} ({', '.join(f'{n} {name}' for name, n in served)})"
+            )
+            lines += [f"  {n} stock, because {why}" for why, n in self.fallbacks.most_common()]
+            lines.append(f"logits built on demand: {self.logits_built}")
+        return "\n  ".join(lines)

@@ -1,0 +1,163 @@
+"""A patched model inside PEFT, accelerate, torch.compile and torch's parallel wrappers."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState
+from integrations.tiny_models import assert_fused, assert_same_step, batch, gradients, tiny, twins
+from peft import LoraConfig, PromptTuningConfig, get_peft_model
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+from torch.nn.parallel import DistributedDataParallel
+
+import logitless
+
+
+def lora(*targets, **options):
+    return LoraConfig(task_type="CAUSAL_LM", target_modules=list(targets), init_lora_weights=False, **options)
+
+
+def peft_twins(config, patch_first):
+    stock, patched = tiny(), tiny()
+    report = logitless.patch(patched) if patch_first else None
+    wrapped = []
+    for model in (stock, patched):
+        torch.manual_seed(0)
+        wrapped.append(get_peft_model(model, copy.deepcopy(config)))
+    return *wrapped, report if patch_first else logitless.patch(wrapped[1])
+
+
+@pytest.mark.parametrize("patch_first", [True, False])
+@pytest.mark.parametrize(
+    "config", [lora("q_proj", "v_proj"), PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)]
+)
+def test_peft(config, patch_first):
+    stock, patched, report = peft_twins(config, patch_first)
+    assert_same_step(stock, patched)
+    assert_fused(report)
+    logitless.unpatch(patched)
+    patched(**batch())
+    assert report.calls == 1
+
+
+@pytest.mark.parametrize("patch_first", [True, False])
+@pytest.mark.parametrize("config", [lora("q_proj", "lm_head"), lora("q_proj", modules_to_save=["lm_head"])])
+def test_an_adapter_on_the_head_trains_as_stock(config, patch_first):
+    stock, patched, report = peft_twins(config, patch_first)
+    assert_same_step(stock, patched, tolerance=0)
+    assert any("lm_head" in name for name in gradients(patched))
+    assert "the head is a peft." in report.left_stock["loss"]
+
+
+@pytest.fixture
+def accelerator():
+    AcceleratorState._reset_state(reset_partial_state=True)
+    yield Accelerator(cpu=True, mixed_precision="bf16")
+    AcceleratorState._reset_state(reset_partial_state=True)
+
+
+@pytest.mark.parametrize("patch_first", [True, False])
+def test_accelerates_mixed_precision(accelerator, patch_first):
+    stock, model = accelerator.prepare(tiny()), tiny()
+    if patch_first:
+        logitless.patch(model)
+    model = accelerator.prepare(model)
+    report = logitless.patch(model)
+    twin = copy.deepcopy(model)
+    assert_same_step(stock, twin, tolerance=0.05)
+    assert_same_step(stock, model, tolerance=0.05)
+    assert_fused(report)
+
+    logitless.unpatch(model)
+    assert_same_step(stock, model, tolerance=0)
+    assert report.calls == 1
+
+    logitless.patch(model)
+    model = accelerator.unwrap_model(model, keep_fp32_wrapper=False)
+    report = logitless.patch(model)
+    assert_same_step(tiny(), model)
+    assert_fused(report)
+
+
+@pytest.fixture
+def backend():
+    torch.compiler.reset()
+    yield CompileCounterWithBackend("aot_eager")
+    torch.compiler.reset()
+
+
+def test_compile(backend):
+    stock, patched, report = twins("gemma2", num_hidden_layers=1)
+    compiled = torch.compile(patched, backend=backend)
+    assert_same_step(stock, compiled)
+    graphs = backend.frame_count
+    for seed in (1, 2):
+        assert_same_step(stock, compiled, batch(seed=seed))
+    assert_fused(report, 3)
+    assert backend.op_count > 50 and backend.frame_count == graphs  # the body is compiled, and only once
+    assert_same_step(stock, compiled, objective=lambda outputs: outputs.logits.square().mean())
+
+
+def test_compile_around_accelerates_mixed_precision(backend, accelerator):
+    stock, patched, report = twins(num_hidden_layers=1)
+    stock, patched = accelerator.prepare(stock, patched)
+    assert_same_step(stock, torch.compile(patched, backend=backend), tolerance=0.05)
+    assert_fused(report)
+
+
+def test_compile_as_one_graph(backend):
+    stock, patched, report = twins(num_hidden_layers=1)
+    compiled = torch.compile(patched, backend=backend, fullgraph=True)
+    tokens = batch()["input_ids"]
+    torch.testing.assert_close(compiled(tokens).logits, stock(tokens).logits)
+    with pytest.warns(UserWarning, match="fullgraph"):
+        assert_same_step(stock, compiled)
+    assert "fullgraph" in report.left_stock["loss"]
+
+
+def test_a_data_parallel_replica_runs_its_own_weights():
+    _, patched, report = twins()
+    replica = patched._replicate_for_data_parallel()
+    assert replica.forward.__self__ is replica
+    assert "DataParallel" in report.left_stock["loss"]
+
+
+@pytest.fixture
+def mesh():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield init_device_mesh("cpu", (1,))
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("options", [{}, {"find_unused_parameters": True}, {"static_graph": True}], ids=str)
+def test_distributed_data_parallel(mesh, options):
+    stock, patched, report = twins("gemma2")
+    wrapped = DistributedDataParallel(patched, **options)
+    for _ in range(2):
+        assert_same_step(stock, wrapped)
+    assert_fused(report, 2)
+    assert_same_step(stock, wrapped, objective=lambda outputs: outputs.loss + outputs.logits.square().mean())
+
+
+def shard_with_fsdp(model, mesh):
+    fully_shard(model, mesh=mesh)
+
+
+def shard_as_dtensor(model, mesh):
+    parallelize_module(model, mesh, {"lm_head": ColwiseParallel()})
+
+
+@pytest.mark.parametrize(("shard", "name"), [(shard_with_fsdp, "FSDP"), (shard_as_dtensor, "DTensor")])
+def test_a_sharded_head_is_refused_by_name(mesh, shard, name):
+    stock, patched, report = twins()
+    expected = stock(**batch()).loss
+    for model in (stock, patched):
+        shard(model, mesh)
+    torch.testing.assert_close(patched(**batch()).loss, expected)
+    assert report.fallbacks == {f"the head is sharded ({name})": 1}
+    assert name in logitless.patch(stock).left_stock["loss"]
