@@ -10,6 +10,8 @@ import torch.nn.functional as F
 from accelerate.utils import convert_to_fp32
 from integrations.tiny_models import VOCAB, assert_fused, assert_same_step, batch, twins
 
+from logitless.bench.memory import peak_bytes
+
 
 def saved_and_loaded(tensor):
     buffer = io.BytesIO()
@@ -120,8 +122,6 @@ def test_autocast_and_accelerates_conversion():
 
 
 CHANGES = {
-    "AdamW": lambda model: torch.optim.AdamW(model.parameters()).step(),
-    "fused AdamW": lambda model: torch.optim.AdamW(model.parameters(), fused=True).step(),
     "through data": lambda model: model.lm_head.weight.data.mul_(0.9),
     "one entry": lambda model: model.lm_head.weight.detach()[5, 7].add_(1),
     "bias": lambda model: model.lm_head.bias.data[3].add_(1),
@@ -141,12 +141,39 @@ def test_logits_are_never_built_from_a_changed_head(change):
         assert torch.equal(logits, stock(**batch()).logits)
 
 
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("fused", [False, True])
+def test_logits_outlive_the_optimizers_step_until_the_next_call(fused, autocast):
+    stock, patched, report = twins("phi")
+    with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+        first, second, too_late = (patched(**batch(seed=seed)) for seed in range(3))
+        expected = [stock(**batch(seed=seed)).logits for seed in range(2)]
+    first.loss.backward()
+    torch.optim.AdamW(patched.parameters(), fused=fused).step()
+    assert_fused(report, 3)
+    assert torch.equal(first.logits, expected[0]) and torch.equal(second.logits, expected[1])
+    patched(**batch())
+    with pytest.raises(RuntimeError, match="changed since the forward pass"):
+        too_late.logits.argmax(-1)
+
+
+@pytest.mark.parametrize("kept", [False, True])
+def test_the_step_copies_the_head_only_for_outputs_that_are_kept(kept):
+    _, patched, _ = twins()
+    outputs = [patched(**batch()) for _ in range(3)]
+    if not kept:
+        outputs.clear()
+    copied = peak_bytes(torch.optim.SGD(patched.parameters()).step, torch.device("cpu"))
+    assert copied == kept * patched.lm_head.weight.nbytes
+
+
 def test_logits_of_a_frozen_head_outlive_the_step():
     stock, patched, _ = twins()
     patched.lm_head.requires_grad_(False)
     outputs = patched(**batch())
     outputs.loss.backward()
-    CHANGES["fused AdamW"](patched)
+    torch.optim.AdamW(patched.parameters()).step()
+    patched(**batch())
     assert torch.equal(outputs.logits, stock(**batch()).logits)
 
 

@@ -161,3 +161,9 @@ def test_a_sharded_head_is_refused_by_name(mesh, shard, name):
     torch.testing.assert_close(patched(**batch()).loss, expected)
     assert report.fallbacks == {f"the head is sharded ({name})": 1}
     assert name in logitless.patch(stock).left_stock["loss"]
+
+
+def test_export_sees_the_stock_model():
+    stock, patched, _ = twins(num_hidden_layers=1, use_cache=False)
+    exported = torch.export.export(patched, (), batch()).module()
+    torch.testing.assert_close(exported(**batch()).loss, stock(**batch()).loss)

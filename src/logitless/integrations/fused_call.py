@@ -102,7 +102,7 @@ class FusedCall:
         hidden, weight, bias = self._inputs
         with record_engines() as engines:
             loss = targets.loss(hidden, weight, bias, tail)
-        self.engine = engines[-1] if engines else "reference"
+        self.engine = engines[-1] if engines else None  # none runs if every label is ignored
         return loss
 
 

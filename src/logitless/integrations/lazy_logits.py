@@ -61,7 +61,7 @@ class LazyLogits(Tensor):
 
     @staticmethod
     def __new__(cls: Any, recipe: Recipe, dtype: torch.dtype, strides: Any = None) -> "LazyLogits":
-        hidden = recipe.projection.inputs[0]
+        hidden = recipe.projection.hidden
         shape = (*hidden.shape[:-1], recipe.tail.width)
         logits: Any = Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=hidden.device)
         logits.recipe = recipe

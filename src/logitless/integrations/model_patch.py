@@ -13,6 +13,7 @@ from torch import nn
 from torch._dynamo.symbolic_convert import InstructionTranslator
 
 from logitless.integrations.fused_call import FusedCall
+from logitless.integrations.projection import drop_head_copies
 from logitless.integrations.report import Report
 from logitless.integrations.tail import Tail
 from logitless.integrations.targets import Targets
@@ -108,6 +109,7 @@ class _PatchedForward(_ModelCallable):
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model)
         update_wrapper(self, MethodType(type(model).forward, model), updated=())
+        self.__code__ = type(model).forward.__code__  # torch.export reads it
         self.__func__ = _patched_function(type(model).forward)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -141,7 +143,7 @@ def _patched_function(class_forward: Callable[..., Any]) -> Callable[..., Any]:
         patch = getattr(model, _ATTRIBUTE, None)
         if patch is None:  # a reference to this function has outlived the patch
             return class_forward(model, *args, **kwargs)
-        if labels is None or patch.bitwise or not patch.active:
+        if labels is None or patch.bitwise or not patch.active or torch.compiler.is_exporting():
             return stock_forward(model)(*args, **kwargs)
         if torch.compiler.is_dynamo_compiling() and _tracing_one_graph():
             patch.report.leave_stock("loss", _ONE_GRAPH)
@@ -179,6 +181,7 @@ def _forward_with_labels(
 
 @torch.compiler.disable
 def _start(model: nn.Module, labels: Any, kwargs: dict[str, Any]) -> FusedCall:
+    drop_head_copies()
     patch = vars(model)[_ATTRIBUTE]
     call = FusedCall(
         model, Targets.from_arguments(**kwargs | {"labels": labels}), patch.expected, patch.report
