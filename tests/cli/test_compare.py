@@ -95,6 +95,9 @@ def test_bad_model_folders(folder, tmp_path):
     torch.save({}, tmp_path / "pytorch_model.bin")
     with pytest.raises(OSError, match=r"model\.safetensors"):
         run(tmp_path)
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.raises(ValueError, match="is a PEFT adapter"):
+        run(tmp_path)
 
 
 def test_a_model_that_cannot_be_patched(folder, tmp_path):

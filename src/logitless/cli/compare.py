@@ -124,8 +124,11 @@ def _batches(args: argparse.Namespace, text: str, workload: Workload) -> Tensor:
 
 def _load_config(name: str) -> Any:
     from transformers import AutoConfig
+    from transformers.utils import find_adapter_config_file
 
     try:
+        if find_adapter_config_file(name):  # transformers would load its weights even from a pickle
+            raise ValueError("it is a PEFT adapter. Merge it into its base model first")
         return AutoConfig.from_pretrained(name, trust_remote_code=False)
     except (OSError, ValueError) as error:
         cause = str(error).strip().partition("\n")[0]
