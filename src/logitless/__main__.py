@@ -1,0 +1,5 @@
+import sys
+
+from logitless.cli import main
+
+sys.exit(main())

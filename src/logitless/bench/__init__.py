@@ -1,0 +1,1 @@
+"""Benchmarks: real inputs, one timing harness, and the peers."""

@@ -1,0 +1,25 @@
+"""The `logitless` command."""
+
+import argparse
+import sys
+
+from logitless.cli import bench, check, compare
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="logitless", description="A language model's head, without the logits."
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, module in {"check": check, "compare": compare, "bench": bench}.items():
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    args = parser.parse_args(argv)
+    try:
+        return args.run(args)
+    except ImportError as error:
+        print(f"logitless: {error}; this command needs logitless's `transformers` extra", file=sys.stderr)
+    except (ValueError, OSError) as error:
+        print(f"logitless: {error}", file=sys.stderr)
+    return 2

@@ -1,0 +1,1 @@
+"""Triton pieces that several ops share. Only `support` and `tiles` import without Triton."""

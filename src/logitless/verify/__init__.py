@@ -1,0 +1,1 @@
+"""The one comparison rule, and the first-use self-test."""

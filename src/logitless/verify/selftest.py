@@ -1,0 +1,61 @@
+"""The gate in front of every Triton path: it serves only after agreeing with its reference."""
+
+import threading
+import warnings
+from collections.abc import Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from logitless.verify.rule import Comparison
+
+Test = Callable[[], dict[str, Comparison]]
+
+_obstacles: dict[Hashable, str | None] = {}
+_warned: set[str] = set()
+_lock = threading.RLock()
+
+
+def run_isolated(test: Test) -> dict[str, Comparison]:
+    """Run a test free of the caller's grad mode, autocast, saved-tensor hooks and tracing.
+
+    All of those belong to a thread. Its backward stays on it too, as the caller may be autograd's own.
+    """
+
+    def run() -> dict[str, Comparison]:
+        with torch.autograd.set_multithreading_enabled(False):
+            return test()
+
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(run).result()
+
+
+def first_use(key: Hashable, name: str, device: torch.device, test: Test) -> str | None:
+    """Why the path called `name` must not serve, or None. `test` runs once for each `key`."""
+    if key in _obstacles:
+        return _obstacles[key]
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        return "a self-test cannot run while a CUDA graph is being captured"
+    with _lock:
+        if key not in _obstacles:
+            reason = _obstacles[key] = _failure(test)
+            if reason is not None and reason not in _warned:
+                _warned.add(reason)
+                warnings.warn(f"logitless: {name} is off, and a slower path runs: {reason}", stacklevel=2)
+        return _obstacles[key]
+
+
+def _failure(test: Test) -> str | None:
+    try:
+        comparisons = run_isolated(test)
+    except torch.OutOfMemoryError:
+        raise  # says nothing about the kernels, so the next call tries again
+    except Exception as error:
+        return f"its self-test raised {type(error).__name__}: {error}"
+    for name, comparison in comparisons.items():
+        if not comparison.passed:
+            return (
+                f"its self-test found the {name} off by {comparison.error:.2g} (allowed {comparison.bound:.2g}), "
+                f"and by {comparison.worst_row:.2g} in the worst row (allowed {comparison.row_bound:.2g})"
+            )
+    return None
