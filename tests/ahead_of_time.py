@@ -22,6 +22,8 @@ _TYPES = {
     torch.bfloat16: "bf16",
     torch.float16: "fp16",
     torch.float32: "fp32",
+    torch.float64: "fp64",
+    torch.int16: "i16",
     torch.int8: "i8",
     torch.uint8: "u8",
     torch.int32: "i32",
@@ -73,7 +75,7 @@ def recording():
 
 
 def build(launch, architecture):
-    kernel = getattr(importlib.import_module(launch["module"]), launch["name"])
+    kernel = getattr(importlib.import_module(launch["module"]), launch["name"]).function
     arguments = {name: launch["arguments"][name] for name in kernel.arg_names}
     constants = {name: value for name, (kind, value) in arguments.items() if kind == "constexpr"}
     if "PTX" in constants:

@@ -9,8 +9,6 @@ from logitless.kernels import tiles
 
 ROWS = tl.constexpr(tiles.ROWS)
 LOG2E = tl.constexpr(1.4426950408889634)
-# Row tiles that sweep the columns together, so that they stay in the L2 cache.
-_BAND = tl.constexpr(16)
 
 
 def operand(matrix: Tensor, rows: int, step: int, described: bool) -> Tensor | TensorDescriptor:
@@ -19,11 +17,13 @@ def operand(matrix: Tensor, rows: int, step: int, described: bool) -> Tensor | T
 
 
 @triton.jit
-def tile_at(work: tl.tensor, row_tiles: tl.tensor, col_tiles: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The row tile and column tile of a flat work index."""
-    first = work // (col_tiles * _BAND) * _BAND
-    height = tl.minimum(row_tiles - first, _BAND)
-    within = work % (col_tiles * _BAND)
+def tile_at(
+    work: tl.tensor, row_tiles: tl.tensor, col_tiles: tl.tensor, BAND: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The row tile and column tile of a work index. A band of row tiles sweeps the columns together."""
+    first = work // (col_tiles * BAND) * BAND
+    height = tl.minimum(row_tiles - first, BAND)
+    within = work % (col_tiles * BAND)
     return first + within % height, within // height
 
 
@@ -84,7 +84,8 @@ def block_product(
 @triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
     # The closed form cancels near zero, where two terms of the series are exact to float32.
-    closed = 1 - 2 / (tl.exp2(x * (2 * LOG2E)) + 1)
+    root = tl.rsqrt(tl.exp2(x * (2 * LOG2E)) + 1)  # cheaper than a division
+    closed = 1 - 2 * root * root
     return tl.where(tl.abs(x) < 1 / 32, x - x * x * x * (1 / 3), closed)
 
 

@@ -24,6 +24,13 @@ def log1p_exp_negative(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def log_sum_exp(logits: tl.tensor, so_far: tl.tensor) -> tl.tensor:
+    """Extend a running log-sum-exp by the last axis of `logits`."""
+    exps, top = shifted_exp(logits)
+    return log_add_exp(so_far, top + tl.log(tl.sum(exps, -1)))
+
+
+@triton.jit
 def log_add_exp(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     top = tl.maximum(tl.maximum(a, b), _LOWEST)
     return top + tl.log(tl.exp(a - top) + tl.exp(b - top))

@@ -13,7 +13,8 @@ class Tile(NamedTuple):
     step: int
     warps: int
     stages: int
-    persistent: bool = False  # one program per multiprocessor, which prefetches across tiles
+    resident: int = 0  # if set, so many programs a multiprocessor, which prefetch across tiles
+    band: int = 16  # row tiles that stay in the L2 cache while they sweep the columns
 
     def options(self) -> dict[str, int]:
         return {"COLS": self.cols, "STEP": self.step, "num_warps": self.warps, "num_stages": self.stages}
@@ -31,14 +32,14 @@ class Tiles(NamedTuple):
     row_elements: int = 8192  # what one program of a row-wise kernel holds at a time
 
     def programs(self, tile: Tile, work: int) -> int:
-        return min(work, self.multiprocessors) if tile.persistent else work
+        return min(work, self.multiprocessors * tile.resident) if tile.resident else work
 
 
 ROWS = 128
 
 _HOPPER = Tiles(
-    dense=Tile(256, 64, 8, 3, persistent=True),
-    screen=Tile(256, 128, 8, 4, persistent=True),
+    dense=Tile(256, 64, 8, 3, resident=1),
+    screen=Tile(128, 128, 4, 3, resident=2),
     listed=Tile(128, 64, 4, 3),
     combine=Tile(128, 64, 4, 5),
     copy_engine=True,

@@ -157,8 +157,7 @@ def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     """The loss, and a ticket for its backward pass."""
     options = _Options(*arguments[6:])
     job, objective = _job(*arguments[:6], options)  # type: ignore[call-arg]
-    with dispatch.on_device(job.device):
-        loss, backward = _run(job, objective, options.method)
+    loss, backward = dispatch.on_device(job.device, _run, job, objective, options.method)
     return loss, ticket.issue(backward if any(job.needs) else None, job.device)
 
 
@@ -172,10 +171,13 @@ def _backward(grad: Tensor, issued: Tensor, *arguments: Any) -> list[Tensor]:
     """The gradients that are needed."""
     options = _Options(*arguments[6:])
     job, objective = _job(*arguments[:6], options)  # type: ignore[call-arg]
-    with dispatch.on_device(job.device):
-        backward = ticket.redeem(issued) or _run(job, objective, options.method)[1]
-        gradients = backward(job, grad)
-    return [g.to(x.dtype) for g, x in zip(gradients, arguments, strict=False) if g is not None]
+    backward = (
+        ticket.redeem(issued) or dispatch.on_device(job.device, _run, job, objective, options.method)[1]
+    )
+    of_hidden, of_weight, of_bias = dispatch.on_device(job.device, backward, job, grad)
+    if of_bias is not None:
+        of_bias = of_bias.to(arguments[2].dtype)
+    return [gradient for gradient in (of_hidden, of_weight, of_bias) if gradient is not None]
 
 
 _ARGUMENTS = (

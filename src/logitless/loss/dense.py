@@ -76,6 +76,9 @@ class Blocks(Protocol):
     ) -> LogitGradient:
         """The gradient for a slice of the head that starts at entry `first`. It has no `factors`."""
 
+    def rescale(self, source: Tensor, ratio: Tensor, target: Tensor) -> None:
+        """`target = source * ratio`, rounded once. They may be the same tensor."""
+
 
 def forward(job: Job, blocks: Blocks) -> tuple[Tensor, Backward]:
     head = job.head
@@ -85,7 +88,8 @@ def forward(job: Job, blocks: Blocks) -> tuple[Tensor, Backward]:
     natural = blocks.chunk_tokens(head) * token_bytes + sum_bytes
     room = natural if job.workspace is None else _usable(job)
     if any(job.needs):
-        if job.count * token_bytes <= room:
+        # Left to itself, it accepts a little more memory to avoid summing the head's gradient.
+        if job.count * token_bytes <= room * (1.125 if job.workspace is None else 1):
             return _whole(job, blocks)
         chunk = (room - sum_bytes) // token_bytes
         if job.objective.scalar and chunk >= _FEWEST_EARLY_TOKENS:
@@ -122,7 +126,7 @@ def _spread(job: Job, compact: Tensor) -> Tensor:
     """Rows for the active tokens, as rows for all."""
     if job.active is None:
         return compact
-    return job.per_token(compact.shape[1], compact.dtype).index_copy_(0, job.active, compact)
+    return job.per_token(compact.shape[1], compact.dtype).index_put_((job.active,), compact)
 
 
 def _active_tokens(job: Job) -> Tokens:
@@ -185,17 +189,13 @@ def _early(job: Job, blocks: Blocks, chunk: int) -> tuple[Tensor, Backward]:
         del finish, gradient  # before the next block is allocated
 
     def backward(job: Job, grad: Tensor) -> Gradients:
-        # As a vector it takes part in type promotion, so that the products are float32.
-        ratio = (grad / unit).view(1)
+        ratio = grad / unit
 
         def rescaled(total: Tensor | None, dtype: torch.dtype) -> Tensor | None:
             if total is None:
                 return None
             out = total if total.dtype == dtype else torch.empty_like(total, dtype=dtype)
-            # Devices other than CUDA make a float32 copy of what they convert.
-            rows = len(total) if total.is_cuda else max(1, 2**18 // job.head.dim)
-            for source, target in zip(total.split(rows), out.split(rows), strict=True):
-                torch.mul(source, ratio, out=target)
+            blocks.rescale(total, ratio, out)
             return out
 
         return Gradients(

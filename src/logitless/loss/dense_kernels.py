@@ -14,6 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from logitless.head import Head
+from logitless.kernels.launch import Kernel, kernel
 from logitless.kernels.product import ROWS, block_product, operand, through_cap, tile_at, to_logits
 from logitless.kernels.softmax import NOTHING, shifted_exp
 from logitless.kernels.tiles import ceil_div, tiles_for
@@ -43,7 +44,7 @@ def _exp_shift(tile_lse: tl.tensor, exps: tl.tensor) -> tl.tensor:
     return tl.where(unshifted, 0.0, tile_lse)
 
 
-@triton.jit(do_not_specialize=_SIZES)
+@kernel(*_SIZES)
 def _exponentiate(
     hidden: tl.tensor,
     weight: tl.tensor,
@@ -62,10 +63,11 @@ def _exponentiate(
     STEP: tl.constexpr,
     DESCRIBED: tl.constexpr,
     PERSISTENT: tl.constexpr,
+    BAND: tl.constexpr,
 ) -> None:
     row_tiles, parts = tl.cdiv(tokens, ROWS), tl.cdiv(vocab, COLS)
     for work in tl.range(tl.program_id(0), row_tiles * parts, tl.num_programs(0), flatten=PERSISTENT):
-        tile, part = tile_at(work, row_tiles, parts)
+        tile, part = tile_at(work, row_tiles, parts, BAND)
         products = block_product(
             hidden, tile * ROWS, tokens, weight, part * COLS, vocab, dim, COLS, STEP, DESCRIBED
         )
@@ -85,7 +87,7 @@ def _exponentiate(
             tl.store(block + offsets, values.to(exps.dtype.element_ty), (t < tokens)[:, None])
 
 
-@triton.jit(do_not_specialize=["vocab", "nll_stride"])
+@kernel("vocab", "nll_stride")
 def _finish(
     exps: tl.tensor,
     partial_lse: tl.tensor,
@@ -149,7 +151,7 @@ def _finish(
         )
 
 
-@triton.jit(do_not_specialize=[*_SIZES, "first", "nll_stride"])
+@kernel(*_SIZES, "first", "nll_stride")
 def _differentiate(
     hidden: tl.tensor,
     weight: tl.tensor,
@@ -172,10 +174,11 @@ def _differentiate(
     STEP: tl.constexpr,
     DESCRIBED: tl.constexpr,
     PERSISTENT: tl.constexpr,
+    BAND: tl.constexpr,
 ) -> None:
     row_tiles, parts = tl.cdiv(tokens, ROWS), tl.cdiv(vocab, COLS)
     for work in tl.range(tl.program_id(0), row_tiles * parts, tl.num_programs(0), flatten=PERSISTENT):
-        tile, part = tile_at(work, row_tiles, parts)
+        tile, part = tile_at(work, row_tiles, parts, BAND)
         products = block_product(
             hidden, tile * ROWS, tokens, weight, part * COLS, vocab, dim, COLS, STEP, DESCRIBED
         )
@@ -191,6 +194,20 @@ def _differentiate(
         block = out + (tile * ROWS).to(tl.int64) * parts * COLS + part * COLS
         offsets = tl.arange(0, ROWS)[:, None] * (parts * COLS) + tl.arange(0, COLS)[None, :]
         tl.store(block + offsets, gradient.to(out.dtype.element_ty), (rows < tokens)[:, None])
+
+
+@kernel()
+def _rescale(
+    source: tl.tensor, ratio: tl.tensor, target: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr
+) -> None:
+    i = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    scaled = tl.load(source + i, i < count).to(tl.float32) * tl.load(ratio)
+    tl.store(target + i, scaled.to(target.dtype.element_ty), i < count)
+
+
+def rescale(source: Tensor, ratio: Tensor, target: Tensor) -> None:
+    block = tiles_for(source.device).row_elements // 2
+    _rescale[(ceil_div(source.numel(), block),)](source, ratio, target, source.numel(), BLOCK=block)
 
 
 def logit_bytes(head: Head) -> int:
@@ -241,16 +258,17 @@ def _unpacked(upstream: Upstream) -> tuple[Tensor, int, Tensor | None, Tensor | 
     return upstream.nll, upstream.nll.stride(0), upstream.lse, upstream.logit_sum
 
 
-def _over_tiles(kernel: Any, head: Head, tokens: Tokens, *arguments: Any) -> None:
+def _over_tiles(product: Kernel, head: Head, tokens: Tokens, *arguments: Any) -> None:
     tiles, count = tiles_for(head.weight.device), tokens.hidden.shape[0]
     tile = tiles.dense
     described = tiles.copy_engine and head.dim % 8 == 0
-    kernel[(tiles.programs(tile, ceil_div(count, ROWS.value) * _parts(head)),)](
+    product[(tiles.programs(tile, ceil_div(count, ROWS.value) * _parts(head)),)](
         operand(tokens.hidden, ROWS.value, tile.step, described),
         operand(head.weight, tile.cols, tile.step, described),
         *(head.bias, count, head.vocab, head.dim, head.scale, head.softcap, tokens.labels, *arguments),
         DESCRIBED=described,
-        PERSISTENT=tile.persistent and described,
+        BAND=tile.band,
+        PERSISTENT=tile.resident > 0 and described,
         **tile.options(),
     )
 
@@ -277,6 +295,8 @@ def _finished(
     factors, scaled_hidden = stats.new_empty(count, 1), torch.empty_like(tokens.hidden)
     _finish[(count,)](
         *(exps, partial_lse, tokens.hidden, tokens.labels, entry_weights, stats, *_unpacked(upstream)),
-        *(factors, scaled_hidden, head.vocab, head.dim, head.scale, head.softcap, tiles.dense.cols, 1024),
+        *(factors, scaled_hidden, head.vocab, head.dim, head.scale, head.softcap),
+        COLS=tiles.dense.cols,
+        WIDTH=1024,
     )
     return LogitGradient(exps[:, : head.vocab], factors, scaled_hidden)

@@ -49,6 +49,13 @@ def logit_gradient(
     return _finish(logits, 1.0, slope, first, head, tokens, entry_weights, stats, upstream)
 
 
+def rescale(source: Tensor, ratio: Tensor, target: Tensor) -> None:
+    # In parts, because converting makes a float32 copy. As a vector, `ratio` makes the product float32.
+    size = 2**26 if source.is_cuda else 2**18
+    for part, out in zip(source.view(-1).split(size), target.view(-1).split(size), strict=True):
+        torch.mul(part, ratio.view(1), out=out)
+
+
 def _cap_slope(head: Head, logits: Tensor) -> Tensor | None:
     return None if head.softcap is None else (logits / head.softcap).square_().neg_().add_(1)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from logitless.loss.objective import CrossEntropy
 from logitless.verify.rule import SCREENED_GRADIENT_ERROR, Comparison, compare
 from logitless.verify.selftest import first_use
 
-_TOKENS, _DIM, _VOCAB = 300, 208, 2500
+_TOKENS, _DIM, _VOCAB = 170, 144, 1400
 
 
 class Variant(NamedTuple):
@@ -39,9 +39,7 @@ class Variant(NamedTuple):
 def obstacle(engine: str, variant: Variant) -> str | None:
     """Why this Triton engine does not serve the variant, or None if it does."""
     device, dtype = variant[:2]
-    return unsupported(device, dtype) or first_use(
-        (engine, variant), f"the {engine} loss engine", device, partial(self_test, engine, variant)
-    )
+    return unsupported(device, dtype) or first_use(self_test, engine, variant, device)
 
 
 def triton_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
@@ -54,75 +52,86 @@ def triton_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
 def self_test(engine: str, variant: Variant) -> dict[str, Comparison]:
     """Compare the "portable", "dense" or "screened" engine with the reference, on ragged sizes."""
     hidden, head, labels, upstream = _inputs(variant)
-    smoothing = 0.1 * variant.smoothed
+    device, smoothing = variant.device, 0.1 * variant.smoothed
     needs = Needs(True, variant.trains_head, variant.trains_head and head.bias is not None)
 
-    def by_reference(device: torch.device | str, dtype: torch.dtype) -> list[Tensor]:
-        h, w, b = (
-            x if x is None else x.to(device, dtype).detach().requires_grad_() for x in (hidden, *head[:2])
+    def by_reference(dtype: torch.dtype) -> list[Tensor]:
+        inputs = [x.detach().to(dtype).requires_grad_() for x in (hidden, *head[:2]) if x is not None]
+        losses = reference.cross_entropy(
+            *inputs[:2],
+            labels=labels,
+            bias=None if head.bias is None else inputs[2],
+            logit_scale=head.scale,
+            softcap=head.softcap,
+            reduction="none",
+            label_smoothing=smoothing,
         )
-        assert h is not None and w is not None
-        options: dict[str, Any] = {
-            "logit_scale": head.scale,
-            "softcap": head.softcap,
-            "label_smoothing": smoothing,
-        }
-        losses = reference.cross_entropy(h, w, labels.to(device), bias=b, reduction="none", **options)
-        inputs = [x for x, need in zip((h, w, b), needs, strict=True) if need and x is not None]
-        return [x.cpu() for x in (losses.detach(), *torch.autograd.grad(losses, inputs, upstream.to(losses)))]
+        return [losses.detach(), *torch.autograd.grad((losses * upstream).sum(), inputs[: sum(needs)])]
 
-    truth, stock = by_reference("cpu", torch.float64), by_reference("cpu", variant.dtype)
-    device = variant.device
-    placed = head._replace(
-        weight=head.weight.to(device), bias=None if head.bias is None else head.bias.to(device)
-    )
+    stock, truth = by_reference(variant.dtype), by_reference(torch.float64)
+    placed = Head(head.weight.to(device), None if head.bias is None else head.bias.to(device), *head[2:])
     objective = CrossEntropy.over(placed, None, "none", smoothing, 0.0)
-    job = Job(
-        placed, Tokens(hidden.to(device), labels.to(device), -100), objective, needs, objective.entry_weights
-    )
+    tokens, active = Tokens(hidden.to(device), labels.to(device), -100), (labels != -100).nonzero()[:, 0]
+    job = Job(placed, tokens, objective, needs, objective.entry_weights, active=active.to(device))
 
     comparisons = {}
     with torch.cuda.device(device if device.type == "cuda" else -1):
-        for route, (stats, backward) in _routes(engine, job).items():
-            gradients = backward(job._replace(active=_active(job)), upstream.to(device))
+        for route, (stats, gradients) in _outcomes(engine, job, upstream.to(device)).items():
             if gradients is None:
-                raise RuntimeError("the guard rejected sound gradients")
-            results = {"loss": objective.value(stats, job.tokens.labels)[0]}
-            results |= {
-                f"{name} gradient": g.to(variant.dtype)
-                for name, g in gradients._asdict().items()
-                if g is not None
-            }
+                raise RuntimeError("the guard rejected sound inputs")
+            results = {"loss": objective.value(stats, tokens.labels)[0].cpu()}
+            for name, gradient in gradients._asdict().items():
+                if gradient is not None:
+                    results[f"{name} gradient"] = gradient.cpu().to(variant.dtype)
             for (name, result), *others in zip(results.items(), stock, truth, strict=True):
                 limit = SCREENED_GRADIENT_ERROR if engine == "screened" and name != "loss" else None
-                comparisons[route + name] = compare(result.cpu(), *others, limit=limit)
+                comparisons[route + name] = compare(result, *others, limit=limit)
+        if engine != "screened":
+            tripled, source = torch.empty_like(tokens.hidden), truth[1].float()
+            _blocks(engine).rescale(source.to(device), upstream.new_tensor(3).to(device), tripled)
+            comparisons["rescaled gradient"] = compare(
+                tripled.cpu(), (source * 3).to(variant.dtype), truth[1] * 3
+            )
     return comparisons
 
 
-def _active(job: Job) -> Tensor:
-    return (job.tokens.labels != job.tokens.ignore_index).nonzero()[:, 0]
+def _blocks(engine: str) -> dense.Blocks:
+    if engine == "portable":
+        return portable
+    from logitless.loss import dense_kernels
+
+    return dense_kernels
 
 
-def _routes(engine: str, job: Job) -> dict[str, tuple[Tensor, Callable[[Job, Tensor], Gradients | None]]]:
-    active = _active(job)
-    job = job._replace(active=active)
+def dense_blocks(variant: Variant) -> dense.Blocks:
+    """The dense engine's Triton blocks where they may serve, and otherwise the portable ones."""
+    return _blocks("portable" if obstacle("dense", variant) else "dense")
+
+
+def _outcomes(engine: str, job: Job, upstream: Tensor) -> dict[str, tuple[Tensor, Gradients | None]]:
+    """The statistics and gradients by each of the engine's routes."""
+    routes: dict[str, Callable[[], tuple[Tensor, Callable[[Job, Tensor], Gradients | None]]]]
     if engine == "screened":
         from logitless.loss.screened.engine import forward
         from logitless.loss.screened.probe import probe
 
-        result = forward(job, active, probe(job, active), room=2**21, forced=True)
-        if result is None:
-            raise RuntimeError("the guard rejected sound logits")
-        return {"": result}
-    blocks: dense.Blocks = portable
-    if engine == "dense":
-        from logitless.loss import dense_kernels
+        routes = {"": partial(forward, job, probe(job), room=2**19, forced=True)}
+    else:
+        routes = {
+            "": partial(dense.forward, job, _blocks(engine)),
+            "recomputed ": partial(dense.forward, job._replace(workspace=2**19), _blocks(engine)),
+        }
 
-        blocks = dense_kernels
-    return {
-        "": dense.forward(job, blocks),
-        "recomputed ": dense.forward(job._replace(workspace=3 * 2**19), blocks),
-    }
+    def run() -> dict[str, tuple[Tensor, Gradients | None]]:
+        passes = {name: route() for name, route in routes.items()}
+        return {name: (stats, backward(job, upstream)) for name, (stats, backward) in passes.items()}
+
+    if engine != "portable":
+        from logitless.kernels.launch import rehearsing
+
+        with rehearsing():
+            run()
+    return run()
 
 
 def _inputs(variant: Variant) -> tuple[Tensor, Head, Tensor, Tensor]:

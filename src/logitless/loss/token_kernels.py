@@ -6,8 +6,9 @@ import triton.language as tl
 from torch import Tensor
 
 from logitless.head import Head
+from logitless.kernels.launch import kernel
 from logitless.kernels.product import LOG2E, to_logits
-from logitless.kernels.softmax import NOTHING, log1p_exp_negative, log_add_exp, shifted_exp
+from logitless.kernels.softmax import NOTHING, log1p_exp_negative, log_sum_exp
 from logitless.kernels.tiles import ceil_div, tiles_for
 from logitless.loss import job
 from logitless.loss.job import Tokens
@@ -18,7 +19,7 @@ COUNTED, STAT_COLUMNS = tl.constexpr(job.COUNTED), tl.constexpr(job.STAT_COLUMNS
 _STRIDE = tl.constexpr(1024)
 
 
-@triton.jit(do_not_specialize=["tokens", "vocab", "parts", "row_stride", "ignore_index"])
+@kernel("tokens", "vocab", "parts", "row_stride", "ignore_index")
 def _summarize(
     hidden: tl.tensor,
     weight: tl.tensor,
@@ -56,8 +57,7 @@ def _summarize(
     logit_sum = tl.zeros((HEIGHT,), tl.float32)
     for start in range(0, parts, _STRIDE):
         offsets, inside = t[:, None] * row_stride + start + k, counted[:, None] & (k < parts - start)
-        exps, top = shifted_exp(tl.load(partial_lse + offsets, inside, NOTHING))
-        rest = log_add_exp(rest, top + tl.log(tl.sum(exps, 1)))
+        rest = log_sum_exp(tl.load(partial_lse + offsets, inside, NOTHING), rest)
         if partial_sums is not None:
             logit_sum += tl.sum(tl.load(partial_sums + offsets, inside, 0.0), 1)
 
@@ -83,7 +83,8 @@ def summarize(head: Head, tokens: Tokens, partial_lse: Tensor, partial_sums: Ten
     _summarize[(ceil_div(count, height),)](
         *(tokens.hidden, head.weight, head.bias, tokens.labels, partial_lse, partial_sums, stats),
         *(count, head.vocab, head.dim, parts, partial_lse.stride(0), tokens.ignore_index),
-        *(head.scale, head.softcap, height),
+        *(head.scale, head.softcap),
+        HEIGHT=height,
         debug=True,  # keeps the device assertion
         sanitize_overflow=False,
     )

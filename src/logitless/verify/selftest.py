@@ -4,25 +4,28 @@ import threading
 import warnings
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
 
 import torch
 
 from logitless.verify.rule import Comparison
 
-Test = Callable[[], dict[str, Comparison]]
+Results = dict[str, Comparison]
+Test = Callable[[], Results]
 
 _obstacles: dict[Hashable, str | None] = {}
 _warned: set[str] = set()
 _lock = threading.RLock()
 
 
-def run_isolated(test: Test) -> dict[str, Comparison]:
+def run_isolated(test: Test) -> Results:
     """Run a test free of the caller's grad mode, autocast, saved-tensor hooks and tracing.
 
     All of those belong to a thread. Its backward stays on it too, as the caller may be autograd's own.
     """
 
-    def run() -> dict[str, Comparison]:
+    def run() -> Results:
         with torch.autograd.set_multithreading_enabled(False):
             return test()
 
@@ -30,18 +33,23 @@ def run_isolated(test: Test) -> dict[str, Comparison]:
         return thread.submit(run).result()
 
 
-def first_use(key: Hashable, name: str, device: torch.device, test: Test) -> str | None:
-    """Why the path called `name` must not serve, or None. `test` runs once for each `key`."""
+def first_use(
+    test: Callable[[str, Any], Results], path: str, variant: Hashable, device: torch.device
+) -> str | None:
+    """Why a path must not serve, or None. `test(path, variant)` runs once."""
+    key = (test, path, variant)
     if key in _obstacles:
         return _obstacles[key]
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         return "a self-test cannot run while a CUDA graph is being captured"
     with _lock:
         if key not in _obstacles:
-            reason = _obstacles[key] = _failure(test)
+            reason = _obstacles[key] = _failure(partial(test, path, variant))
             if reason is not None and reason not in _warned:
                 _warned.add(reason)
-                warnings.warn(f"logitless: {name} is off, and a slower path runs: {reason}", stacklevel=2)
+                warnings.warn(
+                    f"logitless: the {path} Triton path is off, so a slower one runs: {reason}", stacklevel=2
+                )
         return _obstacles[key]
 
 

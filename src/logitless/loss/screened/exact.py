@@ -1,17 +1,19 @@
 """The 16-bit products over listed rows."""
 
+import math
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from logitless.kernels.launch import kernel
 from logitless.kernels.product import ROWS, through_cap, tile_product, to_logits
 from logitless.kernels.softmax import NOTHING, log_add_exp, shifted_exp
 from logitless.kernels.tiles import ceil_div, tiles_for
-from logitless.loss.job import Job, Upstream
+from logitless.loss.job import Gradients, Job, Upstream
 from logitless.loss.screened.lists import Lists
+from logitless.loss.screened.probe import Probe
 from logitless.loss.token_kernels import others, softmax_gradient
 
 # Under a cap, the share of the mean row that is treated as common to all entries: every slope of the
@@ -37,7 +39,7 @@ def _listed_logits(
     return to_logits(tile_product(hidden, t, weight, v, dim, COLS, STEP), v, bias, scale, softcap)
 
 
-@triton.jit(do_not_specialize=["out_stride", "capacity"])
+@kernel("shared", "capacity", "out_stride", "first_column")
 def _listed_lse(
     hidden: tl.tensor,
     weight: tl.tensor,
@@ -45,12 +47,14 @@ def _listed_lse(
     labels: tl.tensor,
     tokens: tl.tensor,
     entries: tl.tensor,
-    first_pieces: tl.tensor,
-    counts: tl.tensor,
+    edges: tl.tensor,
+    shared: tl.tensor,
     capacity: tl.tensor,
-    floors: tl.tensor,
+    references: tl.tensor,
+    floor: tl.tensor,
     out: tl.tensor,
     out_stride: tl.tensor,
+    first_column: tl.tensor,
     dim: tl.tensor,
     scale: tl.tensor,
     softcap: tl.tensor,
@@ -60,32 +64,46 @@ def _listed_lse(
     tile, share = tl.program_id(0), tl.program_id(1)
     slots = tile * ROWS + tl.arange(0, ROWS)
     t = tl.load(tokens + slots)
-    first, pieces = tl.load(first_pieces + tile), tl.cdiv(tl.minimum(tl.load(counts + tile), capacity), COLS)
+    edge = edges + tl.where(shared != 0, 0, tile)
+    first, last = tl.load(edge), tl.minimum(tl.load(edge + 1), capacity)
     lse = tl.full((ROWS,), NOTHING, tl.float32)
-    for piece in range(first + share, first + pieces, tl.num_programs(1)):
+    for piece in range(first + share, last, tl.num_programs(1)):
         v = tl.load(entries + piece * COLS + tl.arange(0, COLS))
         logits = _listed_logits(hidden, t, weight, v, bias, dim, scale, softcap, COLS, STEP)
         values, top = shifted_exp(others(logits, tl.load(labels + tl.maximum(t, 0)), v, v >= 0))
-        values -= tl.minimum(values, tl.exp(tl.load(floors + slots) - top)[:, None])
+        floors = tl.load(references + slots, (t >= 0) & (floor > NOTHING), 0.0) + floor
+        values -= tl.minimum(values, tl.exp(floors - top)[:, None])
         lse = log_add_exp(lse, top + tl.log(tl.sum(values, 1)))
-    tl.store(out + t.to(tl.int64) * out_stride + share, lse, t >= 0)
+    written = (t >= 0) & ((shared == 0) | (last > first))
+    tl.store(out + t.to(tl.int64) * out_stride + first_column + share, lse, written)
 
 
-def listed_lse(job: Job, tokens: Tensor, lists: Lists, capacity: int, floors: Tensor, out: Tensor) -> None:
+def listed_lse(
+    job: Job,
+    tokens: Tensor,
+    tiles: int,
+    out: Tensor,
+    columns: range,
+    entries: Tensor,
+    edges: Tensor,
+    shared: bool = False,
+    floors: tuple[Tensor, float] | None = None,
+) -> None:
     """Write the log of the sum of `max(exp(logit) - exp(floor), 0)` over each tile's list, label apart.
 
-    `out` is `[all tokens, shares]`, and each share takes some of a list's pieces.
+    Each of the `columns` of `out` takes a share of the pieces. A `shared` list serves every tile, and
+    writes nothing if it is empty. A token's floor is its reference plus a constant.
     """
     head = job.head
-    _listed_lse[(len(lists.counts), out.shape[1])](
+    _listed_lse[(tiles, len(columns))](
         *(job.tokens.hidden, head.weight, head.bias, job.tokens.labels, tokens),
-        *(lists.rows, lists.first_piece, lists.counts, capacity, floors, out, out.stride(0)),
-        *(head.dim, head.scale, head.softcap),
+        *(entries, edges, int(shared), entries.shape[0] // ROWS.value, *(floors or (out, -math.inf))),
+        *(out, out.stride(0), columns.start, head.dim, head.scale, head.softcap),
         **tiles_for(job.device).listed.options(),
     )
 
 
-@triton.jit(do_not_specialize=["first_piece", "tokens_own", "nll_stride"])
+@kernel("first_piece", "tokens_own", "nll_stride")
 def _listed_gradient(
     hidden: tl.tensor,
     weight: tl.tensor,
@@ -132,22 +150,25 @@ def _listed_gradient(
             tl.store(sums + index * ROWS + i, tl.sum(gradient, 0))
 
 
-@triton.jit(do_not_specialize=["first_list", "first_piece", "summed"])
+@kernel("first_list", "first_piece", "tokens_own")
 def _combine(
     blocks: tl.tensor,
     sums: tl.tensor,
-    summed: tl.tensor,
-    matrix: tl.tensor,
+    tokens_own: tl.tensor,
     owners: tl.tensor,
+    matrix: tl.tensor,
+    out: tl.tensor,
     listed: tl.tensor,
-    first_pieces: tl.tensor,
-    counts: tl.tensor,
+    edges: tl.tensor,
+    lengths: tl.tensor,
     first_list: tl.tensor,
     first_piece: tl.tensor,
-    centre: tl.tensor,
-    true_sums: tl.tensor,
-    out: tl.tensor,
-    drawn_sums: tl.tensor,
+    frames: tl.tensor,
+    of_lse: tl.tensor,
+    true_share: tl.tensor,
+    bias_out: tl.tensor,
+    unit: tl.tensor,
+    scale: tl.tensor,
     energies: tl.tensor,
     dim: tl.tensor,
     COLS: tl.constexpr,
@@ -156,74 +177,86 @@ def _combine(
     parts = tl.maximum(tl.cdiv(dim, COLS), 1)
     line, part = first_list + tl.program_id(0) // parts, tl.program_id(0) % parts
     i, k, d = tl.arange(0, ROWS), tl.arange(0, STEP), part * COLS + tl.arange(0, COLS)
-    piece, count = tl.load(first_pieces + line), tl.load(counts + line)
+    piece, count = tl.load(edges + line), tl.load(lengths + line)
     names = listed + piece * ROWS + k
     block = blocks + (piece - first_piece).to(tl.int64) * ROWS * ROWS + i[:, None] + k[None, :] * ROWS
     total = tl.zeros((ROWS, COLS), tl.float32)
     for start in range(0, count, STEP):
         rows = tl.maximum(tl.load(names + start), 0).to(tl.int64)
-        weights = tl.load(block + start * ROWS)
-        total = tl.dot(
-            weights, tl.load(matrix + rows[:, None] * dim + d[None, :], (d < dim)[None, :], 0.0), total
-        )
+        drawn = tl.load(matrix + rows[:, None] * dim + d[None, :], (d < dim)[None, :], 0.0)
+        total = tl.dot(tl.load(block + start * ROWS), drawn, total)
 
     own = tl.load(owners + line * ROWS + i)
-    if summed != 0:
-        eight = tl.arange(0, 8)[:, None]
-        partial_sums = tl.zeros((8, ROWS), tl.float32)
-        for start in range(0, tl.cdiv(count, ROWS), 8):
-            at = sums + (piece - first_piece + start + eight) * ROWS + i[None, :]
-            partial_sums += tl.load(at, (start + eight) * ROWS < count, 0.0)
-        drawn_sum = tl.sum(partial_sums, 0)
-        tl.store(drawn_sums + own, drawn_sum, (own >= 0) & (part == 0))
-        missing = tl.load(true_sums + own, own >= 0, 0.0) - drawn_sum
-        total += missing[:, None] * tl.load(centre + d, d < dim, 0.0)[None, :]
+    if tokens_own != 0:
+        # The weights' true sum is known, so what the draws lack of it is made up along the mean row.
+        missing = -_drawn_sum(sums + (piece - first_piece) * ROWS, count)
+        if of_lse is not None:
+            missing += tl.load(of_lse + own, own >= 0, 0.0) * true_share
+        total += missing[:, None] * tl.load(frames + dim + d, d < dim, 0.0)[None, :]
+    elif bias_out is not None:
+        tl.store(
+            bias_out + own, _drawn_sum(sums + (piece - first_piece) * ROWS, count), (own >= 0) & (part == 0)
+        )
     target = out + own.to(tl.int64)[:, None] * dim + d[None, :]
     tl.store(target, total.to(out.dtype.element_ty), (own >= 0)[:, None] & (d < dim)[None, :])
+    total *= 1 / (tl.load(unit) * scale)
     tl.store(energies + line * parts + part, tl.sum(tl.where(own >= 0, tl.sum(total * total, 1), 0.0)))
 
 
-class Side(NamedTuple):
-    """One gradient: each tile of `owners` gets a weighted sum of the rows of `matrix` in its list."""
-
-    tokens_own: bool
-    owners: Tensor
-    matrix: Tensor
-    # Whatever the drawn weights' sum lacks of its true value is made up along `centre`.
-    centre: Tensor
-    true_sums: Tensor
-    out: Tensor | None
-    drawn_sums: Tensor
+@triton.jit
+def _drawn_sum(sums: tl.tensor, count: tl.tensor) -> tl.tensor:
+    slots = tl.arange(0, 8)[:, None] * ROWS
+    total = tl.zeros((8, ROWS), tl.float32)
+    for start in range(0, count, 8 * ROWS):
+        total += tl.load(sums + start + slots + tl.arange(0, ROWS)[None, :], start + slots < count, 0.0)
+    return tl.sum(total, 0)
 
 
 PIECE_BYTES = ROWS.value * (2 * ROWS.value + 4)
 
 
-def listed_sums(
-    job: Job, stats: Tensor, upstream: Upstream, side: Side, lists: Lists, batches: list[tuple[range, range]]
-) -> Tensor:
-    """Fill `side.out`, a batch of (lists, their pieces) at a time, and return its squared norm."""
-    head, tiles = job.head, tiles_for(job.device)
-    dim = 0 if side.out is None else head.dim
-    parts = max(1, ceil_div(dim, tiles.combine.cols))
-    most = max(len(pieces) for _, pieces in batches)
-    blocks = side.matrix.new_empty(most, ROWS.value, ROWS.value)
-    sums, energies = stats.new_empty(most, ROWS.value), stats.new_empty(len(lists.counts), parts)
-    every_piece = torch.arange(batches[-1][1].stop, dtype=torch.int32, device=job.device)
-    list_of_piece = torch.searchsorted(lists.first_piece[1:], every_piece, right=True, out_int32=True)
-    for lines, pieces in batches:
-        _listed_gradient[(len(pieces),)](
-            *(job.tokens.hidden, head.weight, head.bias, job.tokens.labels),
-            *(stats, upstream.nll, upstream.nll.stride(0), upstream.lse, side.owners, int(side.tokens_own)),
-            *(list_of_piece, lists.rows, lists.boosts, pieces.start, blocks, sums),
-            *(head.dim, head.scale, head.softcap),
+class Batch(NamedTuple):
+    lists: range
+    pieces: range
+
+
+class ListedSums:
+    """Fills in the gradients: each tile of tokens or entries gets a weighted sum of its list's rows."""
+
+    def __init__(
+        self, job: Job, stats: Tensor, upstream: Upstream, found: Probe, unit: Tensor, out: Gradients
+    ) -> None:
+        self.job, self.out = job, out
+        self._stats, self._upstream, self._found, self._unit = stats, upstream, found, unit
+        self._parts = ceil_div(job.head.dim, tiles_for(job.device).combine.cols)
+        self._energies = stats.new_empty(
+            max(found.tokens.shape[0], found.entries.shape[0]) // ROWS.value * self._parts
+        )
+
+    def reserve(self, pieces: int) -> None:
+        self._scratch: tuple[Tensor, ...] = ()  # freed first
+        slots = pieces * ROWS.value
+        self._scratch = self.job.head.weight.new_empty(slots * ROWS.value), self._stats.new_empty(slots)
+
+    def add(self, tokens_own: bool, lists: Lists, lengths: Tensor, batch: Batch) -> Tensor:
+        """Do one batch. Returns terms of the squared norm so far, in units of `unit * scale`."""
+        (weight, bias, scale, softcap), (hidden, labels, _) = self.job.head, self.job.tokens
+        upstream, found, tiles = self._upstream, self._found, tiles_for(self.job.device)
+        owners, matrix = (found.tokens, weight) if tokens_own else (found.entries, hidden)
+        _listed_gradient[(len(batch.pieces),)](
+            *(hidden, weight, bias, labels, self._stats, upstream.nll, upstream.nll.stride(0), upstream.lse),
+            *(owners, int(tokens_own), lists.list_of_piece, lists.rows, lists.boosts, batch.pieces.start),
+            *(*self._scratch, weight.shape[1], scale, softcap),
             **tiles.listed.options(),
         )
-        _combine[(len(lines) * parts,)](
-            *(blocks, sums, int(side.tokens_own or job.needs.bias), side.matrix, side.owners),
-            *(lists.rows, lists.first_piece, lists.counts, lines.start, pieces.start),
-            *(side.centre, side.true_sums, blocks if side.out is None else side.out),
-            *(side.drawn_sums, energies, dim),
+        out = self.out.hidden if tokens_own else self.out.weight
+        # With only the bias to train, the sums have no width.
+        out, dim, parts = (matrix, 0, 1) if out is None else (out, weight.shape[1], self._parts)
+        _combine[(len(batch.lists) * parts,)](
+            *(*self._scratch, int(tokens_own), owners, matrix, out, lists.rows, lists.edges, lengths),
+            *(batch.lists.start, batch.pieces.start, found.frames, upstream.lse),
+            *(scale * (1 if softcap is None else CAPPED_CENTRE), self.out.bias, self._unit, scale),
+            *(self._energies, dim),
             **tiles.combine.options(),
         )
-    return energies.sum()
+        return self._energies[: batch.lists.stop * parts]

@@ -1,164 +1,143 @@
 """The screened backward pass: draw within a variance budget, sum, and check the result against it."""
 
+import math
 from bisect import bisect_right
-from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from logitless.kernels.tiles import ROWS
-from logitless.loss.job import LABEL_LOGIT, MISS, Gradients, Job, Upstream
-from logitless.loss.screened import lists
-from logitless.loss.screened.exact import CAPPED_CENTRE, PIECE_BYTES, Side, listed_sums
-from logitless.loss.screened.lists import Candidates
+from logitless.kernels.quantize import SIZE
+from logitless.kernels.tiles import ROWS, round_up
+from logitless.loss.job import Gradients, Job
+from logitless.loss.screened.exact import PIECE_BYTES, Batch, ListedSums
+from logitless.loss.screened.gains import Gains, weigh
+from logitless.loss.screened.ledger import HEAD, HIDDEN, Reading
+from logitless.loss.screened.lists import LIST_PIECE_BYTES, Budget, Candidates, Draw
+from logitless.loss.screened.probe import Probe
+from logitless.loss.screened.screen import Screened
 
 # Relative errors from drawing. Rounding to bfloat16 adds 0.25% in quadrature.
-_AIM = 0.0055
-_LIMIT = 0.008
-# Every block of entries sums over at least this share of the tokens, however faint it is, because
+_AIM = 0.0065
+_LIMIT = 0.0085
+# Every block of entries sums over about this share of the tokens at least, however faint it is, because
 # Adam scales each row's gradient up to full size.
 FEWEST_TOKENS = 1 / 16
 # Beyond this share of all pairs, the dense engine's regular products win.
 _DENSEST = 0.6
-_ATTEMPTS = 2
+# The share of each side's lists that usually holds enough of its energy to prove the bound.
+_TELLING_SHARE = {HIDDEN.value: 0.75, HEAD.value: 0.05}
 
 
 class Saved(NamedTuple):
-    """What forward leaves for backward. Vectors follow the padded order of the tokens or entries."""
+    """What forward leaves for backward."""
 
-    stats: Tensor  # in the caller's order
-    token_stats: Tensor
-    for_hidden: Candidates  # gains: each entry's distance from the mean row, each token's norm in turn
-    for_head: Candidates | None
-    token_gain: Tensor  # log2 of the squared probability that one unit in the tables stands for
-    token_size: Tensor  # squared, in units of `hidden_energy`
-    label_size: Tensor  # the label's squared distance from the mean row, in units of `weight_energy`
-    loss_error: Tensor  # what the int8 tail may have added to each token's log-sum-exp
-    hidden_energy: Tensor
-    weight_energy: Tensor
-    weight_mean: Tensor
-    tokens: Tensor
-    entries: Tensor
-    seed: Tensor
+    stats: Tensor
+    found: Probe
+    seen: Screened
+    references: Tensor
+    tail_errors: Tensor
+    label_sizes: Tensor
+    repair: Tensor
     room: int
     forced: bool
 
 
-class _Estimate(NamedTuple):
-    """One gradient to draw. Variances and energies are in the units of its candidates' weights."""
-
-    side: Side
-    candidates: Candidates
-    fewest: int
-    energy_unit: Tensor
-    expected_energy: Tensor
-    inherited_variance: Tensor
-
-
 def gradients(saved: Saved, job: Job, grad: Tensor) -> Gradients | None:
     """The gradients, or None where drawing cannot hold its error or would be slower than not."""
-    head, hidden, needs = job.head, job.tokens.hidden, job.needs
+    head, needs, found = job.head, job.needs, saved.found
     upstream = job.objective.upstream(saved.stats, job.tokens.labels, grad)
-    rate = upstream.nll[saved.tokens].abs()
-    size = rate * saved.token_stats[:, MISS]
-    if upstream.lse is not None:
-        rate += upstream.lse[saved.tokens].abs()
-    rate.masked_fill_(saved.tokens < 0, 0)
-    largest = rate.max().clamp(min=1e-30)
-    rate, size = (rate / largest).square_(), (size / largest).square_()
-    unit = largest * head.scale
-    if head.softcap is not None:
-        size *= (1 - (saved.token_stats[:, LABEL_LOGIT] / head.softcap).square()).square()
-    token_gain, inherited = rate.log2() + saved.token_gain, rate * saved.loss_error.square()
-
-    out = Gradients(
-        job.per_token(head.dim, hidden.dtype) if needs.hidden else None,
-        torch.empty_like(head.weight) if needs.weight else None,
-        size.new_empty(head.vocab) if needs.head else None,
+    per_token = (saved.seen.token_facts, saved.references, saved.tail_errors, saved.label_sizes)
+    gains = weigh(
+        job, found.tokens, saved.stats, upstream, per_token, saved.repair, found.entries.shape[0] // ROWS
     )
+    out = Gradients(
+        job.per_token(head.dim, head.weight.dtype) if needs.hidden else None,
+        torch.empty_like(head.weight) if needs.weight else None,
+        saved.stats.new_empty(head.vocab) if needs.bias else None,
+    )
+    sums = ListedSums(job, saved.stats, upstream, found, gains.ledger.unit, out)
 
-    def of_hidden() -> _Estimate:
-        share = head.scale * (1 if head.softcap is None else CAPPED_CENTRE)
-        true_sums = size.new_zeros(len(hidden)) if upstream.lse is None else upstream.lse * share
-        return _Estimate(
-            Side(
-                True,
-                saved.tokens,
-                head.weight,
-                saved.weight_mean,
-                true_sums,
-                out.hidden,
-                torch.empty_like(true_sums),
-            ),
-            saved.for_hidden._replace(list_gain=token_gain.view(-1, ROWS).amax(1)),
-            0,
-            saved.weight_energy.sqrt() * unit,
-            (size * saved.label_size).sum() * 0.75,
-            inherited.sum(),
-        )
-
-    def of_head() -> _Estimate:
-        assert saved.for_head is not None and out.bias is not None
-        nothing = size.new_zeros(max(head.vocab, head.dim))
-        return _Estimate(
-            Side(False, saved.entries, hidden, nothing, nothing, out.weight, out.bias),
-            saved.for_head._replace(candidate_gain=token_gain + saved.token_size.log2()),
-            max(ROWS // 2, int(job.count * FEWEST_TOKENS)),
-            saved.hidden_energy.sqrt() * unit,
-            (size * saved.token_size).sum() * (0.5 if needs.bias else 1),
-            (inherited * saved.token_size).sum(),
-        )
-
-    # Built lazily, so that the host prepares the second while the device works on the first.
-    pending = (make() for make, wanted in ((of_hidden, needs.hidden), (of_head, needs.head)) if wanted)
-    for _ in range(_ATTEMPTS):
-        results = []
-        for estimate in pending:
-            drawn = _draw_and_sum(saved, job, upstream, estimate)
-            if drawn is None:
-                return None
-            variance, energy = drawn
-            energy = (energy.sqrt() / estimate.energy_unit).square()
-            if needs.bias and not estimate.side.tokens_own:
-                bias_energy = (estimate.side.drawn_sums / unit).square().sum() / 2
-                energy = torch.minimum(energy, bias_energy) if needs.weight else bias_energy
-            results.append((estimate, variance + estimate.inherited_variance <= _LIMIT**2 * energy, energy))
+    # For each gradient still to make, the variance to aim for as a share of its expected energy.
+    shares = {side.value: _AIM**2 for side, need in ((HIDDEN, needs.hidden), (HEAD, needs.head)) if need}
+    for _ in range(2):
+        readings = _attempt(saved, gains, sums, shares)
+        if readings is None:
+            return None
+        failed = {side: readings[side] for side in shares if not readings[side].within(_LIMIT)}
+        if not failed:
+            return out
         # Terms that cancel, as duplicate rows' do, leave a smaller gradient than was planned for.
-        again = [estimate._replace(expected_energy=energy) for estimate, held, energy in results if not held]
-        if not again:
-            return out if needs.bias else out._replace(bias=None)
-        pending = (estimate for estimate in again)
+        if not all(0 < reading.energy < reading.expected_energy for reading in failed.values()):
+            return None
+        shares = {
+            side: _AIM**2 * reading.energy / reading.expected_energy for side, reading in failed.items()
+        }
     return None
 
 
-def _draw_and_sum(
-    saved: Saved, job: Job, upstream: Upstream, estimate: _Estimate
-) -> tuple[Tensor, Tensor] | None:
-    """Fill one gradient, and return its variance and its squared norm."""
-    candidates = estimate.candidates
-    cuts = lists.cuts_within(candidates, estimate.expected_energy * _AIM**2, estimate.fewest)
-    counts, variances = lists.count_draws(candidates, cuts, saved.seed)
-    pieces = (counts + (ROWS - 1)) // ROWS
-    first_piece = pieces.cumsum(0, dtype=torch.int32) - pieces
-    edges = [0, *accumulate(pieces.tolist())]
-    if edges[-1] * ROWS > _DENSEST * candidates.table.numel() and not saved.forced:
+def _attempt(saved: Saved, gains: Gains, sums: ListedSums, shares: dict[int, float]) -> list[Reading] | None:
+    """Fill the gradients in `shares` and read the ledger, unless their lists are too long."""
+    ledger, last = gains.ledger, max(shares)
+    # Everything is enqueued before the first wait, with a guess at the room that the lists need.
+    draws = {side: _draw(saved, gains, side, share) for side, share in shares.items()}
+    guess = saved.room // 16 // LIST_PIECE_BYTES + 1
+    lists = {side: draw.write(min(draw.most_pieces, guess)) for side, draw in draws.items()}
+    for side, draw in draws.items():
+        ledger.enter_variance(side, draw.variances)
+    edges = {side: written.edges.tolist() for side, written in lists.items()}
+
+    pieces = {side: edges[side][-1] for side in shares}
+    if not saved.forced and sum(pieces.values()) > _DENSEST * sum(
+        draw.most_pieces for draw in draws.values()
+    ):
         return None
-    batches = _batches(edges, (saved.room - edges[-1] * (8 * ROWS + 8)) // PIECE_BYTES)
-    if batches is None:
+    most = (
+        saved.room - sum(max(count, guess) for count in pieces.values()) * LIST_PIECE_BYTES
+    ) // PIECE_BYTES
+    # Once some lists' energy proves the bound, the host may go on while the device sums the others.
+    telling = 0 if sums.job.needs.bias else math.ceil(_TELLING_SHARE[last] * (len(edges[last]) - 1))
+    batches = {side: _batches(edges[side], most, telling if side == last else 0) for side in shares}
+    if not all(batches.values()):
         return None
-    drawn = lists.draw(candidates, cuts, saved.seed, first_piece, edges[-1])
-    energy = listed_sums(job, saved.stats, upstream, estimate.side, drawn, batches)
-    return variances.sum(), energy
+
+    sums.reserve(max(len(batch.pieces) for side in shares for batch in batches[side]))
+    early = None
+    for side, draw in draws.items():
+        if pieces[side] > guess:
+            lists[side] = draw.write(pieces[side])
+        for batch in batches[side]:
+            energies = sums.add(side == HIDDEN.value, lists[side], draw.lengths, batch)
+            if batch is batches[side][-1] or (side, batch.lists.stop) == (last, telling):
+                ledger.enter_energy(side, energies, sums.out.bias)
+                early = early or (ledger.read_soon() if side == last else None)
+    assert early is not None
+    readings = early()
+    return readings if all(readings[side].within(_LIMIT) for side in shares) else ledger.read_soon()()
 
 
-def _batches(edges: list[int], most: int) -> list[tuple[range, range]] | None:
-    """Runs of lists with at most `most` pieces each, and those pieces; None if one list has more."""
+def _draw(saved: Saved, gains: Gains, side: int, share: float) -> Draw:
+    found, seen = saved.found, saved.seen
+    if side == HIDDEN.value:
+        candidates = Candidates(seen.by_entry, found.entries, seen.entry_facts[SIZE.value], gains.of_tiles)
+        fewest = 0.0
+    else:
+        assert seen.by_token is not None
+        candidates = Candidates(seen.by_token, found.tokens, gains.of_tokens, gains.of_blocks)
+        # A piece costs the same however full, so aim just low enough that few lists spill into another.
+        slots = round_up(math.ceil(found.count * FEWEST_TOKENS), ROWS)
+        fewest = slots - 2 * slots**0.5
+    return Draw(candidates, Budget(gains.ledger.expected_energy(side), share, fewest, gains.seed))
+
+
+def _batches(edges: list[int], most: int, pause: int) -> list[Batch]:
+    """Runs of lists with at most `most` pieces, one of which ends at `pause`; none if a list has more."""
     batches, first = [], 0
     while first < len(edges) - 1:
         last = bisect_right(edges, edges[first] + most) - 1
         if last <= first:
-            return None
-        batches.append((range(first, last), range(edges[first], edges[last])))
+            return []
+        last = min(last, pause) if first < pause else last
+        batches.append(Batch(range(first, last), range(edges[first], edges[last])))
         first = last
     return batches

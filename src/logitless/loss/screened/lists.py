@@ -7,169 +7,224 @@ that. This is unbiased, has the least variance for its number of draws, and the 
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from logitless.kernels.launch import kernel
 from logitless.kernels.noise import uniform
 from logitless.kernels.product import ROWS
-from logitless.kernels.tiles import tiles_for
+from logitless.kernels.tiles import ceil_div
 
-CERTAIN = 255  # the byte of an overflowed norm, also written where a pair must be drawn
-_CERTAIN = tl.constexpr(CERTAIN)
+CERTAIN = tl.constexpr(255)  # the byte of an overflowed norm, also written where a pair must be drawn
+LIST_PIECE_BYTES = 8 * ROWS.value + 4
 _BINS = tl.constexpr(256)
-_HIGHEST_LEVEL = tl.constexpr(100.0)
+_SEGMENT = tl.constexpr(4096)
+_LOOK_BACK = tl.constexpr(512)
 
 
 class Candidates(NamedTuple):
-    """A candidate's squared weight is its norm in the table times two to the power of both gains."""
+    """A candidate's weight is its norm in the table times both gains."""
 
-    table: Tensor  # [lists, candidates] exponent bytes
+    table: Tensor  # [lists, candidates] exponent bytes of squared norms
     rows: Tensor  # [candidates] what a drawn candidate is listed as
     candidate_gain: Tensor  # [candidates]
     list_gain: Tensor  # [lists]
 
 
+class Budget(NamedTuple):
+    """The highest cut that keeps the variance within `energy * share` and each list at about `fewest`."""
+
+    energy: Tensor
+    share: float
+    fewest: float
+    seed: Tensor
+
+
+class Threshold(NamedTuple):
+    """Instead of drawing, take every candidate from `first` on whose norm is above `cut`."""
+
+    cut: float
+    first: int
+
+
 class Lists(NamedTuple):
-    """Lists cut into pieces of 128 rows; a list's last piece is filled up with -1."""
+    """Lists cut into pieces of 128 rows. Negative rows fill up each list's last piece."""
 
     rows: Tensor  # [pieces * 128]
     boosts: Tensor  # [pieces * 128] the inverse probability
-    first_piece: Tensor  # [lists]
-    counts: Tensor  # [lists]
+    list_of_piece: Tensor  # [pieces]
+    edges: Tensor  # [lists + 1] where each list's pieces start
 
 
 @triton.jit
-def _levels(
-    table: tl.tensor, candidate_gain: tl.tensor, list_gain: tl.tensor, width: tl.tensor, c: tl.tensor
-) -> tl.tensor:
-    """The base-2 logarithm of the squared weights of this program's candidates `c`."""
-    line = tl.program_id(0)
-    byte = tl.load(table + line.to(tl.int64) * width + c, c < width, 0)
-    norm = tl.where(byte == _CERTAIN, 1e30, byte.to(tl.float32) - 126.5)
-    gain = tl.load(candidate_gain + c, c < width, float("-inf")) + tl.load(list_gain + line)
-    return tl.minimum(norm + gain, _HIGHEST_LEVEL)
+def _from_half_octaves(steps: tl.tensor) -> tl.tensor:
+    """About the middle of the magnitudes whose square has this exponent byte."""
+    return (((steps + 127) << 22) + (1 << 21)).to(tl.float32, bitcast=True)
 
 
 @triton.jit
+def _segment(
+    table: tl.tensor, names: tl.tensor, candidate_gain: tl.tensor, list_gain: tl.tensor, width: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """This program's candidates: their positions, names, norms and weights."""
+    line, c = tl.program_id(0), tl.program_id(1) * _SEGMENT + tl.arange(0, _SEGMENT)
+    byte = tl.load(table + line.to(tl.int64) * width + c, c < width, 0).to(tl.int32)
+    name = tl.load(names + c, c < width, -1)
+    gain = tl.where(name >= 0, tl.load(candidate_gain + c, c < width, 0.0), 0.0) * tl.load(list_gain + line)
+    norm = _from_half_octaves(byte)
+    return c, name, norm, tl.where((byte == CERTAIN) & (gain > 0), 1e15, tl.minimum(norm * gain, 1e15))
+
+
+@kernel()
 def _survey(
     table: tl.tensor,
-    candidate_gain: tl.tensor,
-    list_gain: tl.tensor,
-    width: tl.tensor,
-    fewest: tl.tensor,
-    moments: tl.tensor,
-    highest_cuts: tl.tensor,
-    BLOCK: tl.constexpr,
-) -> None:
-    histogram = tl.zeros((_BINS,), tl.int32)
-    for start in range(0, width, BLOCK):
-        levels = _levels(table, candidate_gain, list_gain, width, start + tl.arange(0, BLOCK))
-        histogram += tl.histogram(tl.maximum(levels + 127, 0.0).to(tl.int32), _BINS)
-    bins = tl.arange(0, _BINS)
-    counts = tl.where(bins > 0, histogram, 0).to(tl.float32)
-    weight = tl.exp2(tl.minimum(bins - 126.5, _HIGHEST_LEVEL) / 2)
-    first_moment = tl.cumsum(counts * weight)
-    line = moments + tl.program_id(0) * 2 * _BINS
-    tl.store(line + bins, first_moment)
-    tl.store(line + _BINS + bins, tl.cumsum(counts * weight * weight))
-    # The expected count is the least, over the bins, of those above plus `first_moment / cut`.
-    missing = fewest - (tl.sum(counts) - tl.cumsum(counts))
-    tl.store(highest_cuts + tl.program_id(0), tl.min(tl.where(missing > 0, first_moment / missing, 1e30)))
-
-
-@triton.jit(do_not_specialize=["capacity", "random"])
-def _draw(
-    table: tl.tensor,
-    candidate_gain: tl.tensor,
-    list_gain: tl.tensor,
-    width: tl.tensor,
     names: tl.tensor,
-    cuts: tl.tensor,
-    random: tl.tensor,
+    candidate_gain: tl.tensor,
+    list_gain: tl.tensor,
+    width: tl.tensor,
+    histograms: tl.tensor,
+) -> None:
+    """Count the weights by half octave, for all lists in the first histogram and then for each."""
+    _, _, _, weight = _segment(table, names, candidate_gain, list_gain, width)
+    counts = tl.histogram(tl.maximum((weight.to(tl.int32, bitcast=True) >> 22) - 127, 0), _BINS)
+    bins = tl.arange(0, _BINS)
+    used = (counts > 0) & (bins > 0)
+    tl.atomic_add(histograms + bins, counts, used, sem="relaxed")
+    tl.atomic_add(histograms + (tl.program_id(0) + 1) * _BINS + bins, counts, used, sem="relaxed")
+
+
+@triton.jit
+def _highest_cut(histograms: tl.tensor, variance: tl.tensor, fewest: tl.tensor) -> tl.tensor:
+    bins = tl.arange(0, _BINS)
+    weight = tl.minimum(_from_half_octaves(bins), 1e15)
+    # The variance is the greatest, over the bins, of `cut * sum(a) - sum(a * a)` up to that bin.
+    mass = tl.load(histograms + bins).to(tl.float32) * weight
+    cut = tl.min((variance + tl.cumsum(mass * weight)) / tl.maximum(tl.cumsum(mass), 1e-30))
+    # A list's expected length is the least, over the bins, of the count above plus `sum(a) / cut`.
+    counts = tl.load(histograms + (tl.program_id(0) + 1) * _BINS + bins).to(tl.float32)
+    missing = fewest - (tl.sum(counts) - tl.cumsum(counts))
+    return tl.minimum(cut, tl.min(tl.where(missing > 0, tl.cumsum(counts * weight) / missing, 1e15)))
+
+
+@triton.jit
+def _drawn(
+    c: tl.tensor,
+    name: tl.tensor,
+    norm: tl.tensor,
+    weight: tl.tensor,
+    cut: tl.tensor,
     seed: tl.tensor,
-    first_pieces: tl.tensor,
-    capacity: tl.tensor,
-    rows: tl.tensor,
-    boosts: tl.tensor,
+    threshold_from: tl.tensor,
+) -> tl.tensor:
+    if threshold_from >= 0:
+        drawn = (norm > cut) & (c >= threshold_from) & (name >= 0)
+    else:
+        drawn = weight > cut * uniform(tl.load(seed), tl.program_id(0), c)
+    return drawn
+
+
+@kernel("threshold_from")
+def _count(
+    table: tl.tensor,
+    names: tl.tensor,
+    candidate_gain: tl.tensor,
+    list_gain: tl.tensor,
+    width: tl.tensor,
+    seed: tl.tensor,
+    threshold_from: tl.tensor,
+    cuts: tl.tensor,
+    lengths: tl.tensor,
     counts: tl.tensor,
     variances: tl.tensor,
-    BLOCK: tl.constexpr,
+    histograms: tl.tensor,
+    energy: tl.tensor,
+    share: tl.tensor,
+    fewest: tl.tensor,
+    cut: tl.tensor,
 ) -> None:
-    line = tl.program_id(0)
-    cut, key, first = tl.load(cuts + line), tl.load(seed), tl.load(first_pieces + line).to(tl.int64) * ROWS
-    count, variance = 0, tl.zeros((BLOCK,), tl.float32)
-    for start in range(0, width, BLOCK):
-        c = start + tl.arange(0, BLOCK)
-        weight = tl.exp2(_levels(table, candidate_gain, list_gain, width, c) / 2)
-        drawn = weight > cut * tl.where(random != 0, uniform(key, line, c), 1.0)
-        variance += weight * tl.maximum(cut - weight, 0.0)
-        if capacity > 0:
-            slot = count + tl.cumsum(drawn.to(tl.int32)) - 1
-            kept = drawn & (slot < capacity)
-            tl.store(rows + first + slot, tl.load(names + c, c < width), kept)
-            tl.store(boosts + first + slot, tl.maximum(cut / weight, 1.0), kept & (random != 0))
-        count += tl.sum(drawn.to(tl.int32))
-    slot = count + tl.arange(0, ROWS)
-    tl.store(rows + first + slot, -1, slot < tl.minimum(tl.cdiv(count, ROWS) * ROWS, capacity))
-    tl.store(counts + line, count)
-    tl.store(variances + line, tl.sum(variance))
+    line, segment = tl.program_id(0), tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
+    c, name, norm, weight = _segment(table, names, candidate_gain, list_gain, width)
+    if threshold_from < 0:
+        cut = _highest_cut(histograms, tl.load(energy) * share, fewest)
+    count = tl.sum(_drawn(c, name, norm, weight, cut, seed, threshold_from).to(tl.int32))
+    tl.store(cuts + line, cut)
+    tl.store(counts + segment, count)
+    tl.atomic_add(lengths + line, count, sem="relaxed")
+    tl.store(variances + segment, tl.sum(weight * tl.maximum(cut - weight, 0.0)))
 
 
-def _launch_options(table: Tensor) -> dict[str, int]:
-    return {"BLOCK": min(tiles_for(table.device).row_elements, 8192), "num_warps": 16}
+@kernel("threshold_from", "capacity")
+def _write(
+    table: tl.tensor,
+    names: tl.tensor,
+    candidate_gain: tl.tensor,
+    list_gain: tl.tensor,
+    width: tl.tensor,
+    seed: tl.tensor,
+    threshold_from: tl.tensor,
+    cuts: tl.tensor,
+    lengths: tl.tensor,
+    counts: tl.tensor,
+    rows: tl.tensor,
+    boosts: tl.tensor,
+    list_of_piece: tl.tensor,
+    edges: tl.tensor,
+    capacity: tl.tensor,
+) -> None:
+    line, segment, k = tl.program_id(0), tl.program_id(1), tl.arange(0, _LOOK_BACK)
+    pieces, earlier = tl.zeros_like(k), tl.zeros_like(k)
+    for start in range(0, line, _LOOK_BACK):
+        pieces += tl.cdiv(tl.load(lengths + start + k, start + k < line, 0), ROWS)
+    for start in range(0, segment, _LOOK_BACK):
+        earlier += tl.load(counts + line * tl.num_programs(1) + start + k, start + k < segment, 0)
+
+    c, name, norm, weight = _segment(table, names, candidate_gain, list_gain, width)
+    cut = tl.load(cuts + line)
+    drawn = _drawn(c, name, norm, weight, cut, seed, threshold_from)
+    slot = tl.sum(pieces * ROWS + earlier) + tl.cumsum(drawn.to(tl.int32)) - 1
+    drawn &= slot < capacity * ROWS
+    tl.store(rows + slot, name, drawn)
+    tl.store(boosts + slot, tl.maximum(cut / weight, 1.0), drawn & (threshold_from < 0))
+    if segment == 0:
+        first_piece, length = tl.sum(pieces), tl.load(lengths + line)
+        last_piece = first_piece + tl.cdiv(length, ROWS)
+        tl.store(edges + line, first_piece)
+        tl.store(edges + line + 1, last_piece, line + 1 == tl.num_programs(0))
+        last_piece = tl.minimum(last_piece, capacity)
+        filler = first_piece * ROWS + length + tl.arange(0, ROWS)
+        tl.store(rows + filler, -1, filler < last_piece * ROWS)
+        for start in range(first_piece, last_piece, _LOOK_BACK):
+            tl.store(list_of_piece + start + k, line, start + k < last_piece)
 
 
-def cuts_within(candidates: Candidates, variance: Tensor, fewest: int) -> Tensor:
-    """Each list's cut: the highest that keeps the total variance, and about `fewest` draws a list."""
-    table, _, candidate_gain, list_gain = candidates
-    moments, highest = list_gain.new_empty(len(table), 2, _BINS.value), torch.empty_like(list_gain)
-    _survey[(len(table),)](
-        table,
-        candidate_gain,
-        list_gain,
-        table.shape[1],
-        float(fewest),
-        moments,
-        highest,
-        **_launch_options(table),
-    )
-    # The variance is the greatest, over the bins, of `cut * first - second`.
-    first, second = moments.sum(0)
-    return torch.minimum(highest, ((variance + second) / first.clamp(min=1e-30)).min())
+class Draw:
+    """Counts the lists when made, and writes them once there is a place."""
 
+    def __init__(self, candidates: Candidates, rule: Budget | Threshold) -> None:
+        table, names, gain, _ = candidates
+        lists, width = table.shape
+        self._grid = (lists, ceil_div(width, _SEGMENT.value))
+        self.most_pieces = lists * width // ROWS.value
+        self._boosted = isinstance(rule, Budget)
+        self.lengths, self.variances = names.new_zeros(lists), gain.new_empty(self._grid)
+        tallies = (gain.new_empty(lists), self.lengths, names.new_empty(self._grid))
+        # One build serves both rules, so each passes stand-ins for the other's arguments.
+        if isinstance(rule, Budget):
+            histograms = names.new_zeros(lists + 1, _BINS.value)
+            _survey[self._grid](*candidates, width, histograms, num_warps=8)
+            self._arguments = (*candidates, width, rule.seed, -1, *tallies)
+            choice = (histograms, rule.energy, rule.share, rule.fewest, 0.0)
+        else:
+            self._arguments = (*candidates, width, names, rule.first, *tallies)
+            choice = (names, gain, 0.0, 0.0, rule.cut)
+        _count[self._grid](*self._arguments, self.variances, *choice, num_warps=8)
 
-def _run(candidates: Candidates, cuts: Tensor, seed: Tensor | None, out: Lists, capacity: int) -> Tensor:
-    table, names, candidate_gain, list_gain = candidates
-    variances = torch.empty_like(cuts)
-    _draw[(len(table),)](
-        *(table, candidate_gain, list_gain, table.shape[1], names, cuts),
-        *(int(seed is not None), names if seed is None else seed),
-        *(out.first_piece, capacity, out.rows, out.boosts, out.counts, variances),
-        **_launch_options(table),
-    )
-    return variances
-
-
-def count_draws(candidates: Candidates, cuts: Tensor, seed: Tensor) -> tuple[Tensor, Tensor]:
-    """The length of each list that `draw` will make, and each one's variance."""
-    counts = torch.empty_like(cuts, dtype=torch.int32)
-    return counts, _run(candidates, cuts, seed, Lists(counts, cuts, counts, counts), capacity=0)
-
-
-def draw(candidates: Candidates, cuts: Tensor, seed: Tensor, first_piece: Tensor, pieces: int) -> Lists:
-    rows = first_piece.new_empty(pieces * ROWS.value)
-    out = Lists(rows, cuts.new_empty(len(rows)), first_piece, torch.empty_like(first_piece))
-    _run(candidates, cuts, seed, out, capacity=candidates.table.shape[1])
-    return out
-
-
-def above(candidates: Candidates, cut: Tensor, capacity: int) -> Lists:
-    """Exactly the candidates above `cut`. A list whose count exceeds `capacity` is cut short."""
-    lists, pieces = len(candidates.table), capacity // ROWS.value
-    first_piece = torch.arange(0, lists * pieces, pieces, dtype=torch.int32, device=cut.device)
-    cuts = cut.repeat(lists)
-    out = Lists(first_piece.new_empty(lists * capacity), cuts, first_piece, torch.empty_like(first_piece))
-    _run(candidates, cuts, None, out, capacity)
-    return out
+    def write(self, pieces: int) -> Lists:
+        """The lists, cut short if they take more than `pieces`."""
+        slots, empty = pieces * ROWS.value, self.lengths.new_empty
+        boosts = self.variances.new_empty(slots) if self._boosted else self.variances
+        # Zeroed edges keep a rehearsal, which runs no kernel, on its usual way.
+        lists = Lists(empty(slots), boosts, empty(pieces), self.lengths.new_zeros(self._grid[0] + 1))
+        _write[self._grid](*self._arguments, *lists, pieces, num_warps=16)
+        return lists

@@ -1,0 +1,141 @@
+"""How much each token weighs in the gradients, once its upstream gradient is known."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from logitless.kernels.launch import kernel
+from logitless.kernels.product import ROWS, through_cap
+from logitless.kernels.quantize import SIZE
+from logitless.loss.job import Job, Upstream
+from logitless.loss.screened.ledger import SMALLEST_SIZE, Ledger, open_ledger
+from logitless.loss.token_kernels import LABEL_LOGIT, STAT_COLUMNS, token_upstream
+
+_TILES = tl.constexpr(16)
+
+
+class Gains(NamedTuple):
+    """What one unit in the tables of norms is worth."""
+
+    of_tiles: Tensor  # to the hidden gradient, at most, for each tile of tokens
+    of_tokens: Tensor  # to the head's gradient
+    of_blocks: Tensor  # ones
+    seed: Tensor  # a hash of the inputs
+    ledger: Ledger
+
+
+@triton.jit
+def _block(
+    start: tl.tensor,
+    tokens: tl.tensor,
+    slots: tl.tensor,
+    stats: tl.tensor,
+    of_nll: tl.tensor,
+    nll_stride: tl.tensor,
+    of_lse: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    slot = start + tl.arange(0, _TILES * ROWS)
+    token = tl.load(tokens + slot, slot < slots, -1)
+    t, live = tl.maximum(token, 0).to(tl.int64), token >= 0
+    lse, rate, at_label = token_upstream(t, stats, of_nll, nll_stride, of_lse)
+    at_label = tl.where(live, tl.abs(at_label), 0.0)
+    return (
+        slot,
+        t,
+        live,
+        tl.where(live, lse, 0.0),
+        tl.maximum(tl.where(live, tl.abs(rate), 0.0), at_label),
+        at_label,
+    )
+
+
+@kernel("nll_stride", "blocks")
+def _weigh(
+    tokens: tl.tensor,
+    slots: tl.tensor,
+    stats: tl.tensor,
+    of_nll: tl.tensor,
+    nll_stride: tl.tensor,
+    of_lse: tl.tensor,
+    token_facts: tl.tensor,
+    references: tl.tensor,
+    tail_errors: tl.tensor,
+    label_sizes: tl.tensor,
+    repair: tl.tensor,
+    smallest_size: tl.tensor,
+    softcap: tl.tensor,
+    blocks: tl.tensor,
+    of_tiles: tl.tensor,
+    of_tokens: tl.tensor,
+    of_blocks: tl.tensor,
+    seed: tl.tensor,
+    ledger: tl.tensor,
+) -> None:
+    unit, squared_size, count, hashed = 1e-30, 0.0, 0, 0
+    for start in range(0, slots, _TILES * ROWS):
+        slot, _t, live, lse, rate, _at_label = _block(start, tokens, slots, stats, of_nll, nll_stride, of_lse)
+        size = tl.load(token_facts + slots * SIZE + slot, live, 0.0)
+        unit = tl.maximum(unit, tl.max(rate))
+        squared_size += tl.sum(size * size)
+        count += tl.sum(live.to(tl.int32))
+        hashed ^= tl.xor_sum(lse.to(tl.int32, bitcast=True) + tl.where(live, slot, 0))
+    squared_size /= count
+
+    hidden_energy, hidden_variance, head_energy, head_variance = 0.0, 0.0, 0.0, 0.0
+    for start in range(0, slots, _TILES * ROWS):
+        slot, t, live, lse, rate, at_label = _block(start, tokens, slots, stats, of_nll, nll_stride, of_lse)
+        # A reference so low that this underflows has overflowed the tables, which then draw everything.
+        gain = rate / unit * tl.maximum(tl.exp(tl.load(references + slot, live, 0.0) - lse), 1e-18)
+        size = tl.maximum(
+            tl.load(token_facts + slots * SIZE + slot, live, 0.0), tl.sqrt(squared_size) * smallest_size
+        )
+        tile = start // ROWS + tl.arange(0, _TILES)
+        tl.store(of_tiles + tile, tl.max(tl.reshape(gain, (_TILES, ROWS)), 1), tile * ROWS < slots)
+        tl.store(of_tokens + slot, gain * size, slot < slots)
+
+        signal = through_cap(at_label / unit, tl.load(stats + t * STAT_COLUMNS + LABEL_LOGIT), softcap)
+        error, label_size = (
+            gain * tl.load(tail_errors + slot, live, 0.0),
+            tl.load(label_sizes + slot, live, 0.0),
+        )
+        signal, error, size, label_size = signal * signal, error * error, size * size, label_size * label_size
+        hidden_energy += tl.sum(signal * label_size)
+        hidden_variance += tl.sum(error * label_size)
+        head_energy += tl.sum(signal * size)
+        head_variance += tl.sum(error * size)
+
+    for start in range(0, blocks, _TILES * ROWS):
+        block = start + tl.arange(0, _TILES * ROWS)
+        tl.store(of_blocks + block, 1.0, block < blocks)
+    tl.store(seed, hashed)
+    # On real heads the other entries take back about a third of the label's share of the hidden gradient.
+    hidden_energy *= 0.7
+    head_energy *= 1 - smallest_size * smallest_size
+    repaired = tl.load(repair + 1) > tl.load(repair)
+    open_ledger(
+        ledger, hidden_energy, hidden_variance, head_energy, head_variance, unit, squared_size, repaired
+    )
+
+
+def weigh(
+    job: Job,
+    tokens: Tensor,
+    stats: Tensor,
+    upstream: Upstream,
+    per_token: tuple[Tensor, ...],
+    repair: Tensor,
+    blocks: int,
+) -> Gains:
+    """`per_token` is the tokens' facts, references, tail errors and label sizes."""
+    slots, empty = per_token[1].shape[0], stats.new_empty
+    seed = torch.empty(1, dtype=torch.int32, device=job.device)
+    gains = Gains(empty(slots // ROWS.value), empty(slots), empty(blocks), seed, Ledger(job))
+    _weigh[(1,)](
+        *(tokens, slots, stats, upstream.nll, upstream.nll.stride(0), upstream.lse, *per_token, repair),
+        *(SMALLEST_SIZE * job.needs.bias, job.head.softcap, blocks, *gains[:-1], gains.ledger.table),
+        num_warps=16,
+    )
+    return gains
