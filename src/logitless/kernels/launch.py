@@ -97,3 +97,18 @@ def rehearsing() -> Iterator[None]:
             _rehearsal.reset(token)
     for job in jobs.values():
         job.result()
+
+
+def fetch(tensor: Tensor) -> Callable[[], Any]:
+    """Start copying a tensor to the host. Calling the result waits for that, but not for later launches."""
+    copy = tensor.to("cpu", non_blocking=True, copy=True)
+    if not tensor.is_cuda:
+        return copy.tolist
+    copied = torch.cuda.Event()
+    copied.record()
+
+    def wait() -> Any:
+        copied.synchronize()
+        return copy.tolist()
+
+    return wait

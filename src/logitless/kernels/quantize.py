@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import triton
 import triton.language as tl
 from torch import Tensor
 
@@ -14,7 +15,7 @@ SHIFT = tl.constexpr(1)  # (x - centre * shift_centring) @ probe + offset
 SIZE = tl.constexpr(2)  # the norm of x - centre * size_centring
 ENERGY = tl.constexpr(3)  # the squared norm of what is coded
 FACTS = 4
-_ROUNDS, _SPLIT, _WARPS = 4, 1, 8
+_ROUNDS = tl.constexpr(8)
 
 
 class Frame(NamedTuple):
@@ -26,6 +27,11 @@ class Frame(NamedTuple):
     shift_centring: float
     size_centring: float
     offsets: Tensor | None = None  # one for each row of the matrix
+
+
+@triton.jit
+def _row(rows: tl.tensor, slot: tl.tensor, count: tl.tensor) -> tl.tensor:
+    return tl.maximum(tl.load(rows + slot, slot < count, 0), 0).to(tl.int64)
 
 
 @kernel("first", "count", "fact_stride")
@@ -47,18 +53,22 @@ def _quantize(
     code_dim: tl.tensor,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
-    ROUNDS: tl.constexpr,
 ) -> None:
     k = tl.arange(0, WIDTH)[None, :]
     centre_row = tl.load(centre + k, k < dim, 0.0)
     gain_row = tl.load(gain + k, k < dim, 0.0)
     probe_row = tl.load(probe + k, k < dim, 0.0)
     uncentred_shift = tl.sum(centre_row * probe_row) * (1 - shift_centring)
-    for turn in range(ROUNDS):
-        slot = (tl.program_id(0) * ROUNDS + turn) * HEIGHT + tl.arange(0, HEIGHT)
+    slot = tl.program_id(0) * _ROUNDS * HEIGHT + tl.arange(0, HEIGHT)
+    next_row = _row(rows + first, slot, count)
+    ahead = tl.load(matrix + next_row[:, None] * dim + k, k < dim, 0.0)
+    row_after = _row(rows + first, slot + HEIGHT, count)
+    for turn in range(_ROUNDS):
+        # The next rows load while these are reduced.
+        x, row, next_row = ahead.to(tl.float32), next_row, row_after
+        ahead = tl.load(matrix + next_row[:, None] * dim + k, (k < dim) & (turn + 1 < _ROUNDS), 0.0)
+        row_after = _row(rows + first, slot + 2 * HEIGHT, count)
         live, fact = slot < count, facts + first + slot
-        row = tl.maximum(tl.load(rows + first + slot, live, 0), 0).to(tl.int64)
-        x = tl.load(matrix + row[:, None] * dim + k, k < dim, 0.0).to(tl.float32)
         sized = x - centre_row * size_centring
         tl.store(fact + fact_stride * SIZE, tl.sqrt(tl.sum(sized * sized, 1)), live)
         x -= centre_row
@@ -73,6 +83,7 @@ def _quantize(
         # Adding 1.5 * 2**23 leaves the nearest integer in the low bits, without a slow conversion.
         rounded = (x * (1 / step)[:, None] + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
         tl.store(codes + slot.to(tl.int64)[:, None] * code_dim + k, rounded, live[:, None] & (k < code_dim))
+        slot += HEIGHT
 
 
 def quantize(matrix: Tensor, rows: Tensor, span: range, frame: Frame, codes: Tensor, facts: Tensor) -> None:
@@ -82,12 +93,11 @@ def quantize(matrix: Tensor, rows: Tensor, span: range, frame: Frame, codes: Ten
     """
     code_dim = codes.shape[1]
     width = 1 << (code_dim - 1).bit_length()
-    height = max(1, tiles_for(matrix.device).row_elements // _SPLIT // width)
-    _quantize[(ceil_div(len(span), height * _ROUNDS),)](
+    height = max(1, tiles_for(matrix.device).row_elements // 4 // width)
+    _quantize[(ceil_div(len(span), height * _ROUNDS.value),)](
         *(matrix, rows, *frame, codes, facts, facts.shape[1], span.start, len(span)),
         *(matrix.shape[1], code_dim),
         HEIGHT=height,
         WIDTH=width,
-        ROUNDS=_ROUNDS,
-        num_warps=_WARPS,
+        num_warps=min(16, max(4, width // 1024)),
     )

@@ -24,7 +24,7 @@ _DEFAULT_WORKSPACE = 256 * 2**20
 
 def room_for(job: Job) -> int:
     """What the workspace leaves for codes and blocks, or 0 if that is too little to work in."""
-    held = table_bytes(job) + 56 * job.head.vocab + 400 * job.tokens.labels.shape[0]
+    held = table_bytes(job) * 9 // 8 + 56 * job.head.vocab + 400 * job.tokens.labels.shape[0]
     workspace = job.workspace or max(_DEFAULT_WORKSPACE, held + _DEFAULT_WORKSPACE // 2)
     room = workspace * 15 // 16 - held
     return room if room >= 2048 * job.head.dim and workspace >= 128 * job.head.vocab else 0
@@ -37,7 +37,7 @@ def forward(
     head, tokens, entries = job.head, found.tokens, found.entries
     tiles, pieces = ceil_div(found.count, ROWS), entries.shape[0] // ROWS
     # The likeliest entries are exact for every token. They include the padding.
-    hot = min(4096, round_up(head.vocab // 16 + ENTRY_PADDING, ENTRY_PADDING))
+    hot = min(3072, round_up(head.vocab // 16 + ENTRY_PADDING, ENTRY_PADDING))
     positions, edges, stands_for = tail.first_pass(hot, entries.shape[0], job.device)
 
     # By column: the sampled pieces, the hot pieces, the shares of the excess over the clip, the tail.

@@ -103,7 +103,7 @@ def listed_lse(
     )
 
 
-@kernel("first_piece", "tokens_own", "nll_stride")
+@kernel("first_piece", "last_list", "tokens_own", "nll_stride")
 def _listed_gradient(
     hidden: tl.tensor,
     weight: tl.tensor,
@@ -118,6 +118,8 @@ def _listed_gradient(
     list_of_piece: tl.tensor,
     listed: tl.tensor,
     boosts: tl.tensor,
+    edges: tl.tensor,
+    last_list: tl.tensor,
     first_piece: tl.tensor,
     blocks: tl.tensor,
     sums: tl.tensor,
@@ -129,6 +131,8 @@ def _listed_gradient(
 ) -> None:
     index, i = tl.program_id(0), tl.arange(0, ROWS)
     piece = first_piece + index
+    if piece >= tl.load(edges + last_list):
+        return
     own = tl.load(owners + tl.load(list_of_piece + piece) * ROWS + i)
     drawn = tl.load(listed + piece * ROWS + i)
     t, v = tl.where(tokens_own != 0, own, drawn), tl.where(tokens_own != 0, drawn, own)
@@ -238,25 +242,34 @@ class ListedSums:
         slots = pieces * ROWS.value
         self._scratch = self.job.head.weight.new_empty(slots * ROWS.value), self._stats.new_empty(slots)
 
-    def add(self, tokens_own: bool, lists: Lists, lengths: Tensor, batch: Batch) -> Tensor:
-        """Do one batch. Returns terms of the squared norm so far, in units of `unit * scale`."""
+    def weigh(self, tokens_own: bool, lists: Lists, batch: Batch) -> None:
+        """Make a batch's weights. Pieces past the end of its lists are skipped."""
         (weight, bias, scale, softcap), (hidden, labels, _) = self.job.head, self.job.tokens
-        upstream, found, tiles = self._upstream, self._found, tiles_for(self.job.device)
-        owners, matrix = (found.tokens, weight) if tokens_own else (found.entries, hidden)
+        upstream, owners = self._upstream, self._found.tokens if tokens_own else self._found.entries
         _listed_gradient[(len(batch.pieces),)](
             *(hidden, weight, bias, labels, self._stats, upstream.nll, upstream.nll.stride(0), upstream.lse),
-            *(owners, int(tokens_own), lists.list_of_piece, lists.rows, lists.boosts, batch.pieces.start),
-            *(*self._scratch, weight.shape[1], scale, softcap),
-            **tiles.listed.options(),
+            *(owners, int(tokens_own), lists.list_of_piece, lists.rows, lists.boosts, lists.edges),
+            *(batch.lists.stop, batch.pieces.start, *self._scratch, weight.shape[1], scale, softcap),
+            **tiles_for(self.job.device).listed.options(),
         )
-        out = self.out.hidden if tokens_own else self.out.weight
+
+    def combine(self, tokens_own: bool, lists: Lists, lengths: Tensor, batch: Batch) -> Tensor:
+        """Sum the batch that was last weighed.
+
+        Returns terms of the gradient's squared norm so far, in units of `unit` times the logits' scale.
+        """
+        (weight, _, scale, softcap), found = self.job.head, self._found
+        if tokens_own:
+            owners, matrix, out = found.tokens, weight, self.out.hidden
+        else:
+            owners, matrix, out = found.entries, self.job.tokens.hidden, self.out.weight
         # With only the bias to train, the sums have no width.
         out, dim, parts = (matrix, 0, 1) if out is None else (out, weight.shape[1], self._parts)
         _combine[(len(batch.lists) * parts,)](
             *(*self._scratch, int(tokens_own), owners, matrix, out, lists.rows, lists.edges, lengths),
-            *(batch.lists.start, batch.pieces.start, found.frames, upstream.lse),
+            *(batch.lists.start, batch.pieces.start, found.frames, self._upstream.lse),
             *(scale * (1 if softcap is None else CAPPED_CENTRE), self.out.bias, self._unit, scale),
             *(self._energies, dim),
-            **tiles.combine.options(),
+            **tiles_for(self.job.device).combine.options(),
         )
         return self._energies[: batch.lists.stop * parts]

@@ -111,8 +111,9 @@ def _weigh(
         block = start + tl.arange(0, _TILES * ROWS)
         tl.store(of_blocks + block, 1.0, block < blocks)
     tl.store(seed, hashed)
-    # On real heads the other entries take back about a third of the label's share of the hidden gradient.
-    hidden_energy *= 0.7
+    # On real heads the other entries take back up to half of the label's share of the hidden gradient.
+    # Under a cap, sizes also include some of the mean row.
+    hidden_energy *= 0.55 if softcap is None else 0.45
     head_energy *= 1 - smallest_size * smallest_size
     repaired = tl.load(repair + 1) > tl.load(repair)
     open_ledger(

@@ -2,11 +2,13 @@
 
 import math
 from bisect import bisect_right
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from logitless.kernels.launch import fetch
 from logitless.kernels.quantize import SIZE
 from logitless.kernels.tiles import ROWS, round_up
 from logitless.loss.job import Gradients, Job
@@ -17,16 +19,17 @@ from logitless.loss.screened.lists import LIST_PIECE_BYTES, Budget, Candidates, 
 from logitless.loss.screened.probe import Probe
 from logitless.loss.screened.screen import Screened
 
-# Relative errors from drawing. Rounding to bfloat16 adds 0.25% in quadrature.
-_AIM = 0.0065
-_LIMIT = 0.0085
+# Relative errors from drawing. Rounding to bfloat16 adds 0.25% in quadrature. The hidden gradient's
+# variance is an upper bound, and so may aim higher.
+_AIM = {HIDDEN.value: 0.0075, HEAD.value: 0.0065}
+_LIMIT = 0.009
 # Every block of entries sums over about this share of the tokens at least, however faint it is, because
 # Adam scales each row's gradient up to full size.
-FEWEST_TOKENS = 1 / 16
+FEWEST_TOKENS = 1 / 32
 # Beyond this share of all pairs, the dense engine's regular products win.
 _DENSEST = 0.6
 # The share of each side's lists that usually holds enough of its energy to prove the bound.
-_TELLING_SHARE = {HIDDEN.value: 0.75, HEAD.value: 0.05}
+_TELLING_SHARE = {HIDDEN.value: 0.8, HEAD.value: 0.05}
 
 
 class Saved(NamedTuple):
@@ -59,7 +62,11 @@ def gradients(saved: Saved, job: Job, grad: Tensor) -> Gradients | None:
     sums = ListedSums(job, saved.stats, upstream, found, gains.ledger.unit, out)
 
     # For each gradient still to make, the variance to aim for as a share of its expected energy.
-    shares = {side.value: _AIM**2 for side, need in ((HIDDEN, needs.hidden), (HEAD, needs.head)) if need}
+    shares = {
+        side.value: _AIM[side.value] ** 2
+        for side, need in ((HIDDEN, needs.hidden), (HEAD, needs.head))
+        if need
+    }
     for _ in range(2):
         readings = _attempt(saved, gains, sums, shares)
         if readings is None:
@@ -71,49 +78,70 @@ def gradients(saved: Saved, job: Job, grad: Tensor) -> Gradients | None:
         if not all(0 < reading.energy < reading.expected_energy for reading in failed.values()):
             return None
         shares = {
-            side: _AIM**2 * reading.energy / reading.expected_energy for side, reading in failed.items()
+            side: _AIM[side] ** 2 * reading.energy / reading.expected_energy
+            for side, reading in failed.items()
         }
     return None
 
 
 def _attempt(saved: Saved, gains: Gains, sums: ListedSums, shares: dict[int, float]) -> list[Reading] | None:
-    """Fill the gradients in `shares` and read the ledger, unless their lists are too long."""
-    ledger, last = gains.ledger, max(shares)
-    # Everything is enqueued before the first wait, with a guess at the room that the lists need.
+    """Fill the gradients in `shares` and read the ledger, unless their lists are too long.
+
+    The host waits twice, and both times the device has products to work on meanwhile.
+    """
+    ledger, first, last = gains.ledger, min(shares), max(shares)
     draws = {side: _draw(saved, gains, side, share) for side, share in shares.items()}
     guess = saved.room // 16 // LIST_PIECE_BYTES + 1
     lists = {side: draw.write(min(draw.most_pieces, guess)) for side, draw in draws.items()}
     for side, draw in draws.items():
         ledger.enter_variance(side, draw.variances)
-    edges = {side: written.edges.tolist() for side, written in lists.items()}
+    fetched = {side: fetch(written.edges) for side, written in lists.items()}
+    # Once these lists' energy proves the bound, the host may go on while the device sums the others.
+    pauses = {side: len(draw.lengths) for side, draw in draws.items()}
+    if not sums.job.needs.bias:
+        pauses[last] = math.ceil(pauses[last] * _TELLING_SHARE[last])
 
+    def batch_pieces(list_pieces: Iterable[int]) -> int:
+        return (
+            saved.room - sum(max(count, guess) for count in list_pieces) * LIST_PIECE_BYTES
+        ) // PIECE_BYTES
+
+    # The first batch starts before its size is known.
+    reserved = min(batch_pieces(0 for _ in shares), guess, draws[first].most_pieces)
+    sums.reserve(reserved)
+    sums.weigh(first == HIDDEN.value, lists[first], Batch(range(pauses[first]), range(reserved)))
+
+    edges = {side: wait() for side, wait in fetched.items()}
     pieces = {side: edges[side][-1] for side in shares}
-    if not saved.forced and sum(pieces.values()) > _DENSEST * sum(
-        draw.most_pieces for draw in draws.values()
-    ):
+    too_dense = sum(pieces.values()) > _DENSEST * sum(draw.most_pieces for draw in draws.values())
+    batches = {side: _batches(edges[side], batch_pieces(pieces.values()), pauses[side]) for side in shares}
+    if (too_dense and not saved.forced) or not all(batches.values()):
         return None
-    most = (
-        saved.room - sum(max(count, guess) for count in pieces.values()) * LIST_PIECE_BYTES
-    ) // PIECE_BYTES
-    # Once some lists' energy proves the bound, the host may go on while the device sums the others.
-    telling = 0 if sums.job.needs.bias else math.ceil(_TELLING_SHARE[last] * (len(edges[last]) - 1))
-    batches = {side: _batches(edges[side], most, telling if side == last else 0) for side in shares}
-    if not all(batches.values()):
-        return None
+    weighed: Batch | None = batches[first][0]
+    largest = max(len(batch.pieces) for side in shares for batch in batches[side])
+    if largest > reserved or max(pieces.values()) > guess:
+        sums.reserve(largest)
+        weighed = None
 
-    sums.reserve(max(len(batch.pieces) for side in shares for batch in batches[side]))
     early = None
     for side, draw in draws.items():
         if pieces[side] > guess:
             lists[side] = draw.write(pieces[side])
         for batch in batches[side]:
-            energies = sums.add(side == HIDDEN.value, lists[side], draw.lengths, batch)
-            if batch is batches[side][-1] or (side, batch.lists.stop) == (last, telling):
+            if batch is not weighed:
+                sums.weigh(side == HIDDEN.value, lists[side], batch)
+            energies = sums.combine(side == HIDDEN.value, lists[side], draw.lengths, batch)
+            if batch.lists.stop in (pauses[side], len(draw.lengths)):
                 ledger.enter_energy(side, energies, sums.out.bias)
-                early = early or (ledger.read_soon() if side == last else None)
+            if (side, batch.lists.stop) == (last, pauses[last]):
+                early = fetch(ledger.table)
     assert early is not None
-    readings = early()
-    return readings if all(readings[side].within(_LIMIT) for side in shares) else ledger.read_soon()()
+    readings = ledger.read(early())
+    return (
+        readings
+        if all(readings[side].within(_LIMIT) for side in shares)
+        else ledger.read(ledger.table.tolist())
+    )
 
 
 def _draw(saved: Saved, gains: Gains, side: int, share: float) -> Draw:

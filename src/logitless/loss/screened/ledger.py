@@ -4,7 +4,6 @@ Both are in units of the largest upstream gradient, which keeps their squares wi
 """
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -70,23 +69,14 @@ class Ledger:
         if side == HEAD.value and bias_gradient is not None:
             self._rows[side][_BIAS_ENERGY] = (bias_gradient / (self.unit[0] * self._scale)).square_().sum()
 
-    def read_soon(self) -> Callable[[], list[Reading]]:
-        """Copy the ledger as it now stands. Calling the result waits for that alone."""
-        copy = self.table.to("cpu", non_blocking=True, copy=True)
-        copied = torch.cuda.current_stream().record_event() if self.table.is_cuda else None
-
-        def read() -> list[Reading]:
-            if copied is not None:
-                copied.synchronize()
-            *rows, (_, squared_size, repaired, *_) = copy.tolist()
-            if self._needs.bias:
-                row = rows[HEAD.value]
-                of_bias = row[_BIAS_ENERGY] * squared_size * SMALLEST_SIZE**2
-                row[_ENERGY] = min(row[_ENERGY], of_bias) if self._needs.weight else of_bias
-            # After a failed audit the tables prove nothing.
-            return [
-                Reading(row[0], row[1] + row[_VARIANCE], math.nan if repaired else row[_ENERGY])
-                for row in rows
-            ]
-
-        return read
+    def read(self, table: list[list[float]]) -> list[Reading]:
+        """Each side's reading, from a copy of the table."""
+        *rows, (_, squared_size, repaired, *_) = table
+        if self._needs.bias:
+            row = rows[HEAD.value]
+            of_bias = row[_BIAS_ENERGY] * squared_size * SMALLEST_SIZE**2
+            row[_ENERGY] = min(row[_ENERGY], of_bias) if self._needs.weight else of_bias
+        # After a failed audit the tables of norms prove nothing.
+        return [
+            Reading(row[0], row[1] + row[_VARIANCE], math.nan if repaired else row[_ENERGY]) for row in rows
+        ]

@@ -20,7 +20,8 @@ CERTAIN = tl.constexpr(255)  # the byte of an overflowed norm, also written wher
 LIST_PIECE_BYTES = 8 * ROWS.value + 4
 _BINS = tl.constexpr(256)
 _SEGMENT = tl.constexpr(4096)
-_LOOK_BACK = tl.constexpr(512)
+_WORDS = tl.constexpr(_SEGMENT.value // 32)
+_STRIDE = tl.constexpr(512)
 
 
 class Candidates(NamedTuple):
@@ -64,16 +65,21 @@ def _from_half_octaves(steps: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _segment(
-    table: tl.tensor, names: tl.tensor, candidate_gain: tl.tensor, list_gain: tl.tensor, width: tl.tensor
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """This program's candidates: their positions, names, norms and weights."""
-    line, c = tl.program_id(0), tl.program_id(1) * _SEGMENT + tl.arange(0, _SEGMENT)
+def _weights(
+    table: tl.tensor,
+    names: tl.tensor,
+    candidate_gain: tl.tensor,
+    list_gain: tl.tensor,
+    width: tl.tensor,
+    c: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The names, norms and weights of the candidates `c` of this program's list."""
+    line = tl.program_id(0)
     byte = tl.load(table + line.to(tl.int64) * width + c, c < width, 0).to(tl.int32)
     name = tl.load(names + c, c < width, -1)
     gain = tl.where(name >= 0, tl.load(candidate_gain + c, c < width, 0.0), 0.0) * tl.load(list_gain + line)
     norm = _from_half_octaves(byte)
-    return c, name, norm, tl.where((byte == CERTAIN) & (gain > 0), 1e15, tl.minimum(norm * gain, 1e15))
+    return name, norm, tl.where((byte == CERTAIN) & (gain > 0), 1e15, tl.minimum(norm * gain, 1e15))
 
 
 @kernel()
@@ -86,7 +92,8 @@ def _survey(
     histograms: tl.tensor,
 ) -> None:
     """Count the weights by half octave, for all lists in the first histogram and then for each."""
-    _, _, _, weight = _segment(table, names, candidate_gain, list_gain, width)
+    c = tl.program_id(1) * _SEGMENT + tl.arange(0, _SEGMENT)
+    _, _, weight = _weights(table, names, candidate_gain, list_gain, width, c)
     counts = tl.histogram(tl.maximum((weight.to(tl.int32, bitcast=True) >> 22) - 127, 0), _BINS)
     bins = tl.arange(0, _BINS)
     used = (counts > 0) & (bins > 0)
@@ -107,85 +114,90 @@ def _highest_cut(histograms: tl.tensor, variance: tl.tensor, fewest: tl.tensor) 
     return tl.minimum(cut, tl.min(tl.where(missing > 0, tl.cumsum(counts * weight) / missing, 1e15)))
 
 
-@triton.jit
-def _drawn(
-    c: tl.tensor,
-    name: tl.tensor,
-    norm: tl.tensor,
-    weight: tl.tensor,
-    cut: tl.tensor,
-    seed: tl.tensor,
-    threshold_from: tl.tensor,
-) -> tl.tensor:
-    if threshold_from >= 0:
-        drawn = (norm > cut) & (c >= threshold_from) & (name >= 0)
-    else:
-        drawn = weight > cut * uniform(tl.load(seed), tl.program_id(0), c)
-    return drawn
-
-
 @kernel("threshold_from")
-def _count(
+def _choose(
     table: tl.tensor,
     names: tl.tensor,
     candidate_gain: tl.tensor,
     list_gain: tl.tensor,
     width: tl.tensor,
-    seed: tl.tensor,
-    threshold_from: tl.tensor,
     cuts: tl.tensor,
     lengths: tl.tensor,
     counts: tl.tensor,
+    words: tl.tensor,
     variances: tl.tensor,
     histograms: tl.tensor,
     energy: tl.tensor,
     share: tl.tensor,
     fewest: tl.tensor,
+    seed: tl.tensor,
     cut: tl.tensor,
+    threshold_from: tl.tensor,
 ) -> None:
+    """Set a bit for each chosen candidate."""
     line, segment = tl.program_id(0), tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
-    c, name, norm, weight = _segment(table, names, candidate_gain, list_gain, width)
-    if threshold_from < 0:
+    word, bit = tl.arange(0, _WORDS), tl.arange(0, 32)[None, :]
+    c = tl.program_id(1) * _SEGMENT + word[:, None] * 32 + bit
+    name, norm, weight = _weights(table, names, candidate_gain, list_gain, width, c)
+    if threshold_from >= 0:
+        chosen = (norm > cut) & (c >= threshold_from) & (name >= 0)
+    else:
         cut = _highest_cut(histograms, tl.load(energy) * share, fewest)
-    count = tl.sum(_drawn(c, name, norm, weight, cut, seed, threshold_from).to(tl.int32))
+        chosen = weight > cut * uniform(tl.load(seed), line, c)
+    count = tl.sum(chosen.to(tl.int32))
+    tl.store(words + segment * _WORDS + word, tl.sum(chosen.to(tl.int32) << bit, 1))
     tl.store(cuts + line, cut)
     tl.store(counts + segment, count)
     tl.atomic_add(lengths + line, count, sem="relaxed")
     tl.store(variances + segment, tl.sum(weight * tl.maximum(cut - weight, 0.0)))
 
 
-@kernel("threshold_from", "capacity")
+@kernel("boosted", "capacity")
 def _write(
     table: tl.tensor,
     names: tl.tensor,
     candidate_gain: tl.tensor,
     list_gain: tl.tensor,
     width: tl.tensor,
-    seed: tl.tensor,
-    threshold_from: tl.tensor,
     cuts: tl.tensor,
     lengths: tl.tensor,
     counts: tl.tensor,
+    words: tl.tensor,
     rows: tl.tensor,
     boosts: tl.tensor,
     list_of_piece: tl.tensor,
     edges: tl.tensor,
+    boosted: tl.tensor,
     capacity: tl.tensor,
 ) -> None:
-    line, segment, k = tl.program_id(0), tl.program_id(1), tl.arange(0, _LOOK_BACK)
+    """Turn the bits into lists. Few are set, so the work follows the bits rather than the candidates."""
+    line, segment, k = tl.program_id(0), tl.program_id(1), tl.arange(0, _STRIDE)
+    counts += line * tl.num_programs(1)
     pieces, earlier = tl.zeros_like(k), tl.zeros_like(k)
-    for start in range(0, line, _LOOK_BACK):
+    for start in range(0, line, _STRIDE):
         pieces += tl.cdiv(tl.load(lengths + start + k, start + k < line, 0), ROWS)
-    for start in range(0, segment, _LOOK_BACK):
-        earlier += tl.load(counts + line * tl.num_programs(1) + start + k, start + k < segment, 0)
+    for start in range(0, segment, _STRIDE):
+        earlier += tl.load(counts + start + k, start + k < segment, 0)
+    first, room = tl.sum(pieces * ROWS + earlier), capacity * ROWS
 
-    c, name, norm, weight = _segment(table, names, candidate_gain, list_gain, width)
-    cut = tl.load(cuts + line)
-    drawn = _drawn(c, name, norm, weight, cut, seed, threshold_from)
-    slot = tl.sum(pieces * ROWS + earlier) + tl.cumsum(drawn.to(tl.int32)) - 1
-    drawn &= slot < capacity * ROWS
-    tl.store(rows + slot, name, drawn)
-    tl.store(boosts + slot, tl.maximum(cut / weight, 1.0), drawn & (threshold_from < 0))
+    word = tl.arange(0, _WORDS)
+    bits = tl.load(words + (line * tl.num_programs(1) + segment) * _WORDS + word)
+    ones = tl.sum((bits[:, None] >> tl.arange(0, 32)[None, :]) & 1, 1)
+    slot = first + tl.cumsum(ones) - ones
+    for turn in range(tl.max(ones)):
+        lowest = bits & -bits
+        bit = (lowest.to(tl.float32).to(tl.int32, bitcast=True) >> 23 & 255) - 127
+        tl.store(rows + slot + turn, segment * _SEGMENT + word * 32 + bit, (bits != 0) & (slot + turn < room))
+        bits ^= lowest
+    tl.debug_barrier()
+    last = tl.minimum(first + tl.load(counts + segment), room)
+    for start in range(first, last, _STRIDE):
+        inside = start + k < last
+        c = tl.load(rows + start + k, inside, 0)
+        name, _, weight = _weights(table, names, candidate_gain, list_gain, width, c)
+        tl.store(rows + start + k, name, inside)
+        tl.store(boosts + start + k, tl.maximum(tl.load(cuts + line) / weight, 1.0), inside & (boosted != 0))
+
     if segment == 0:
         first_piece, length = tl.sum(pieces), tl.load(lengths + line)
         last_piece = first_piece + tl.cdiv(length, ROWS)
@@ -194,31 +206,34 @@ def _write(
         last_piece = tl.minimum(last_piece, capacity)
         filler = first_piece * ROWS + length + tl.arange(0, ROWS)
         tl.store(rows + filler, -1, filler < last_piece * ROWS)
-        for start in range(first_piece, last_piece, _LOOK_BACK):
+        for start in range(first_piece, last_piece, _STRIDE):
             tl.store(list_of_piece + start + k, line, start + k < last_piece)
 
 
 class Draw:
-    """Counts the lists when made, and writes them once there is a place."""
+    """Chooses the candidates when made, and writes the lists once there is a place."""
 
     def __init__(self, candidates: Candidates, rule: Budget | Threshold) -> None:
         table, names, gain, _ = candidates
         lists, width = table.shape
-        self._grid = (lists, ceil_div(width, _SEGMENT.value))
+        grid = self._grid = (lists, ceil_div(width, _SEGMENT.value))
         self.most_pieces = lists * width // ROWS.value
-        self._boosted = isinstance(rule, Budget)
-        self.lengths, self.variances = names.new_zeros(lists), gain.new_empty(self._grid)
-        tallies = (gain.new_empty(lists), self.lengths, names.new_empty(self._grid))
+        self.lengths, self.variances = names.new_zeros(lists), gain.new_empty(grid)
+        tallies = (
+            gain.new_empty(lists),
+            self.lengths,
+            names.new_empty(grid),
+            names.new_empty(*grid, _WORDS.value),
+        )
+        self._arguments, self._boosted = (*candidates, width, *tallies), isinstance(rule, Budget)
         # One build serves both rules, so each passes stand-ins for the other's arguments.
         if isinstance(rule, Budget):
             histograms = names.new_zeros(lists + 1, _BINS.value)
-            _survey[self._grid](*candidates, width, histograms, num_warps=8)
-            self._arguments = (*candidates, width, rule.seed, -1, *tallies)
-            choice = (histograms, rule.energy, rule.share, rule.fewest, 0.0)
+            _survey[grid](*candidates, width, histograms, num_warps=8)
+            choice = (histograms, *rule, 0.0, -1)
         else:
-            self._arguments = (*candidates, width, names, rule.first, *tallies)
-            choice = (names, gain, 0.0, 0.0, rule.cut)
-        _count[self._grid](*self._arguments, self.variances, *choice, num_warps=8)
+            choice = (names, gain, 0.0, 0.0, names, *rule)
+        _choose[grid](*self._arguments, self.variances, *choice, num_warps=8)
 
     def write(self, pieces: int) -> Lists:
         """The lists, cut short if they take more than `pieces`."""
@@ -226,5 +241,5 @@ class Draw:
         boosts = self.variances.new_empty(slots) if self._boosted else self.variances
         # Zeroed edges keep a rehearsal, which runs no kernel, on its usual way.
         lists = Lists(empty(slots), boosts, empty(pieces), self.lengths.new_zeros(self._grid[0] + 1))
-        _write[self._grid](*self._arguments, *lists, pieces, num_warps=16)
+        _write[self._grid](*self._arguments, *lists, int(self._boosted), pieces)
         return lists
