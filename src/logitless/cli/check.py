@@ -29,15 +29,27 @@ def run(args: argparse.Namespace) -> int:
 
 def _loss_paths(device: torch.device) -> Iterator[tuple[str, Variant]]:
     for path, dtypes in (("portable", DTYPES), ("dense", DTYPES[:2]), ("screened", DTYPES[:1])):
+        general = path != "screened"
         for dtype in dtypes:
             yield path, Variant(device, dtype)
-            yield path, Variant(device, dtype, dtype, capped=True, smoothed=path != "screened")
+            yield path, Variant(device, dtype, dtype, capped=True, smoothed=general, low_rank=general)
+            yield path, Variant(device, dtype, entropy=True, argmax=True)
+            for beta in (0.0, 0.5, 1.0) if general else ():
+                yield path, Variant(device, dtype, beta=beta)
 
 
 def _row(path: str, variant: Variant) -> list[str]:
-    options = {"bias": variant.bias_dtype, "cap": variant.capped, "smoothing": variant.smoothed}
+    options = {
+        "bias": variant.bias_dtype,
+        "cap": variant.capped,
+        "smoothing": variant.smoothed,
+        "low rank": variant.low_rank,
+        "entropy": variant.entropy,
+        f"beta {variant.beta}": variant.beta is not None,
+    }
     named = ", ".join(name for name, used in options.items() if used) or "-"
-    cells = ["linear_cross_entropy", path, str(variant.dtype).removeprefix("torch."), named]
+    op = "log_probs" if variant.argmax else "cross_entropy" if variant.beta is None else "divergence"
+    cells = [f"linear_{op}", path, str(variant.dtype).removeprefix("torch."), named]
     if path != "portable" and (reason := unsupported(variant.device, variant.dtype)):
         return [*cells, "-", "-", f"skipped: {reason}"]
     try:

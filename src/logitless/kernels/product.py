@@ -38,9 +38,10 @@ def tile_product(
     STEP: tl.constexpr,
     DESCRIBED: tl.constexpr = False,
     SUM: tl.constexpr = tl.float32,
+    add_to: tl.tensor = None,
 ) -> tl.tensor:
     """`a[a_rows] @ b[b_rows].T`. Pointers take vectors of valid rows; descriptors take the first row."""
-    total = tl.zeros((ROWS, COLS), SUM)
+    total = tl.zeros((ROWS, COLS), SUM) if add_to is None else add_to
     if DESCRIBED:
         for start in range(0, dim, STEP):
             total = tl.dot(a.load([a_rows, start]), b.load([b_rows, start]).T, total, out_dtype=SUM)
@@ -71,6 +72,7 @@ def block_product(
     STEP: tl.constexpr,
     DESCRIBED: tl.constexpr,
     SUM: tl.constexpr = tl.float32,
+    add_to: tl.tensor = None,
 ) -> tl.tensor:
     """The tile product of consecutive rows. Results past either operand's end are meaningless."""
     if DESCRIBED:
@@ -78,7 +80,7 @@ def block_product(
     else:
         a_rows = tl.minimum(a_first + tl.arange(0, ROWS), a_count - 1)
         b_rows = tl.minimum(b_first + tl.arange(0, COLS), b_count - 1)
-    return tile_product(a, a_rows, b, b_rows, dim, COLS, STEP, DESCRIBED, SUM)
+    return tile_product(a, a_rows, b, b_rows, dim, COLS, STEP, DESCRIBED, SUM, add_to)
 
 
 @triton.jit

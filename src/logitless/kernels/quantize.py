@@ -99,5 +99,5 @@ def quantize(matrix: Tensor, rows: Tensor, span: range, frame: Frame, codes: Ten
         *(matrix.shape[1], code_dim),
         HEIGHT=height,
         WIDTH=width,
-        num_warps=min(16, max(4, width // 1024)),
+        num_warps=min(16, max(4, width // 512)),
     )

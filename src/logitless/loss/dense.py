@@ -7,16 +7,16 @@ It takes the cheapest route that the workspace allows:
 - recomputed: backward makes the logits again, by vocabulary slice (four, or five in a tight space).
 """
 
-from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from logitless.head import Head, product32
+from logitless.head import product32
 from logitless.kernels.tiles import round_down
-from logitless.loss.job import STAT_COLUMNS, Backward, Gradients, Job, Needs, Span, Tokens, Upstream
+from logitless.loss.blocks import ENTRY_INPUTS, TOKEN_INPUTS, Blocks
+from logitless.loss.job import STAT_COLUMNS, Backward, Gradients, Job, Span, Tokens, Upstream
 
 # With fewer tokens a chunk, moving the head costs more than a fourth product.
 _FEWEST_EARLY_TOKENS = 512
@@ -24,101 +24,63 @@ _RECOMPUTE_TOKENS = 8192
 _TRANSIENT_BYTES = 2**27
 
 
-class LogitGradient(NamedTuple):
-    """The gradient with respect to a block of `hidden @ weight.T + bias`: `factors[:, None] * block`."""
-
-    block: Tensor
-    factors: Tensor | None
-    scaled_hidden: Tensor | None  # `factors[:, None] * hidden`
-
-    def of_hidden(self, head: Head, out: Tensor) -> Tensor:
-        if self.factors is None:
-            return torch.mm(self.block, head.weight, out=out)
-        return torch.mul(product32(self.block, head.weight), self.factors, out=out)
-
-    def of_bias(self) -> Tensor:
-        factors = self.block.new_ones(len(self.block), 1) if self.factors is None else self.factors
-        return product32(factors.T.to(self.block.dtype), self.block)[0]
-
-
-Finish = Callable[[Head, Tokens, Tensor | None, Tensor, Upstream], LogitGradient]
-
-
-class Blocks(Protocol):
-    """The work on one block. The modules `portable` and `dense_kernels` provide it."""
-
-    NAME: str
-
-    def logit_bytes(self, head: Head) -> int:
-        """Working memory for each logit of a block that is differentiated."""
-
-    def statistics_bytes(self, head: Head) -> int:
-        """Working memory for each token in `statistics`."""
-
-    def chunk_tokens(self, head: Head) -> int:
-        """Tokens a block beyond which nothing gets faster."""
-
-    def statistics(self, head: Head, tokens: Tokens, entry_weights: Tensor | None) -> Tensor: ...
-
-    def statistics_for_backward(
-        self, head: Head, tokens: Tokens, entry_weights: Tensor | None
-    ) -> tuple[Tensor, Finish]:
-        """The statistics, and a function that makes the gradient from the same logits, once."""
-
-    def logit_gradient(
-        self,
-        head: Head,
-        first: int,
-        tokens: Tokens,
-        entry_weights: Tensor | None,
-        stats: Tensor,
-        upstream: Upstream,
-    ) -> LogitGradient:
-        """The gradient for a slice of the head that starts at entry `first`. It has no `factors`."""
-
-    def rescale(self, source: Tensor, ratio: Tensor, target: Tensor) -> None:
-        """`target = source * ratio`, rounded once. They may be the same tensor."""
-
-
 def forward(job: Job, blocks: Blocks) -> tuple[Tensor, Backward]:
-    head = job.head
-    token_bytes = (head.vocab + 256) * blocks.logit_bytes(head) + blocks.statistics_bytes(head) // 16
-    token_bytes += 10 * head.dim
-    sum_bytes = _sum_bytes(job) * head.vocab
-    natural = blocks.chunk_tokens(head) * token_bytes + sum_bytes
-    room = natural if job.workspace is None else _usable(job)
+    head, count, scalar = job.head, job.count, job.objective.scalar
+    scratch_bytes, copy_bytes = blocks.statistics_bytes(head), 10 * _width(job)
+    token_bytes = max((head.vocab + 256) * blocks.logit_bytes(head) * 65 // 64, scratch_bytes) + copy_bytes
+    chunk, sum_bytes = blocks.chunk_tokens(head), _sum_bytes(job) * head.vocab
+    room = chunk * token_bytes + sum_bytes if job.workspace is None else _usable(job)
+    # This does not depend on which gradients are needed, and so neither do per-token results.
+    plain_chunk = max(chunk, _TRANSIENT_BYTES // scratch_bytes)
+    if job.workspace is not None:
+        plain_chunk = min(plain_chunk, room // (scratch_bytes + copy_bytes))
+
     if any(job.needs):
         # Left to itself, it accepts a little more memory to avoid summing the head's gradient.
-        if job.count * token_bytes <= room * (1.125 if job.workspace is None else 1):
+        fits = count * token_bytes <= room * (1.125 if job.workspace is None else 1)
+        if fits and (scalar or count <= plain_chunk):
             return _whole(job, blocks)
         chunk = (room - sum_bytes) // token_bytes
-        if job.objective.scalar and chunk >= _FEWEST_EARLY_TOKENS:
+        if scalar and chunk >= _FEWEST_EARLY_TOKENS:
             return _early(job, blocks, round_down(chunk, 128))
-    stats = _statistics(job, blocks, room)
+    stats = _statistics(job, blocks, plain_chunk)
     return stats, partial(_recomputed, blocks, stats, room)
+
+
+def backward_from(stats: Tensor, job: Job, blocks: Blocks, grad: Any) -> Gradients:
+    """The gradients from another engine's statistics. The job must name its workspace."""
+    return _recomputed(blocks, stats, _usable(job), job, grad)
+
+
+def _width(job: Job) -> int:
+    tokens = job.tokens
+    return sum(rows.shape[1] for rows in (tokens.hidden, tokens.features, tokens.teacher) if rows is not None)
 
 
 def _usable(job: Job) -> int:
     """The workspace, less the per-token vectors and the allocator's rounding."""
     assert job.workspace is not None
-    return max(job.workspace // 4, job.workspace * 7 // 8 - 96 * len(job.tokens.labels))
+    return max(job.workspace // 4, job.workspace * 7 // 8 - 128 * len(job.tokens.labels))
 
 
 def _sum_bytes(job: Job) -> int:
-    """Bytes for each vocabulary entry to sum the head's gradient in float32."""
-    weight = job.head.weight
+    """Bytes for each vocabulary entry to sum the head's gradients in float32."""
+    weight, up = job.head.weight, job.head.up
     rounded_product = 0 if weight.is_cuda or weight.dtype == torch.float32 else 2
-    return (4 + rounded_product) * job.head.dim * job.needs.weight
+    width = weight.shape[1] * job.needs.weight + (up.shape[1] if up is not None and job.needs.up else 0)
+    return (4 + rounded_product) * width
 
 
-def _statistics(job: Job, blocks: Blocks, room: int) -> Tensor:
-    token_bytes = blocks.statistics_bytes(job.head) + 4 * job.head.dim
-    chunk = min(room // token_bytes, max(blocks.chunk_tokens(job.head), _TRANSIENT_BYTES // token_bytes))
-    if job.active is None and job.count <= chunk:
-        return blocks.statistics(job.head, job.tokens, job.entry_weights)
+def _needed(job: Job, names: Any) -> list[str]:
+    return [name for name in names if getattr(job.needs, name)]
+
+
+def _statistics(job: Job, blocks: Blocks, chunk: int) -> Tensor:
+    if job.count <= chunk:
+        return _spread(job, blocks.statistics(job.head, _active_tokens(job), job.asked))
     stats = job.per_token(STAT_COLUMNS, torch.float32)
     for span in job.spans(round_down(chunk, 128 if chunk >= 128 else 1)):
-        stats[span] = blocks.statistics(job.head, job.tokens.take(span), job.entry_weights)
+        stats[span] = blocks.statistics(job.head, job.tokens.take(span), job.asked)
     return stats
 
 
@@ -134,73 +96,50 @@ def _active_tokens(job: Job) -> Tokens:
 
 
 def _whole(job: Job, blocks: Blocks) -> tuple[Tensor, Backward]:
-    stats, finish = blocks.statistics_for_backward(job.head, _active_tokens(job), job.entry_weights)
+    compact, finish = blocks.statistics_for_backward(job.head, _active_tokens(job), job.asked)
+    stats = _spread(job, compact)
 
-    def backward(job: Job, grad: Tensor) -> Gradients:
-        head, tokens = job.head, _active_tokens(job)
-        if job.active is not None and grad.ndim:
-            grad = grad[job.active]
-        upstream = job.objective.upstream(stats, tokens.labels, grad)
-        gradient = finish(head, tokens, job.entry_weights, stats, upstream)
-        of_hidden = of_weight = of_bias = None
-        if job.needs.weight:
-            assert gradient.scaled_hidden is not None
-            of_weight = torch.mm(gradient.block.T, gradient.scaled_hidden)
-        if job.needs.hidden:
-            of_hidden = _spread(job, gradient.of_hidden(head, tokens.hidden.new_empty(tokens.hidden.shape)))
-        if job.needs.bias:
-            of_bias = gradient.of_bias()
-        return Gradients(of_hidden, of_weight, of_bias)
+    def backward(job: Job, grad: Any) -> Gradients:
+        tokens, upstream = _active_tokens(job), job.objective.upstream(stats, job.tokens.labels, grad)
+        if job.active is not None:
+            upstream = upstream.take(job.active)
+        gradient = finish(job.head, tokens, job.asked, compact, upstream)
+        out = {}
+        for name in _needed(job, ENTRY_INPUTS):
+            out[name] = (product32 if name == "bias" else torch.mm)(*gradient.operands(name, tokens))
+        for name in _needed(job, TOKEN_INPUTS):
+            out[name] = _spread(job, gradient.of_tokens(name, job.head))
+        return Gradients(**out)
 
-    return _spread(job, stats), backward
+    return stats, backward
 
 
-class _HeadSums:
-    """The head's gradients over several blocks of tokens, summed in float32."""
-
-    def __init__(self, needs: Needs) -> None:
-        self.needs = needs
-        self.weight: Tensor | None = None
-        self.bias: Tensor | None = None
-
-    def add(self, gradient: LogitGradient) -> None:
-        if self.needs.weight:
-            assert gradient.scaled_hidden is not None
-            self.weight = product32(gradient.block.T, gradient.scaled_hidden, add_to=self.weight)
-        if self.needs.bias:
-            self.bias = gradient.of_bias() if self.bias is None else self.bias.add_(gradient.of_bias())
+def _token_tables(job: Job) -> dict[str, Tensor]:
+    inputs = {name: getattr(job.tokens, name) for name in _needed(job, TOKEN_INPUTS)}
+    return {name: job.per_token(rows.shape[1], rows.dtype) for name, rows in inputs.items()}
 
 
 def _early(job: Job, blocks: Blocks, chunk: int) -> tuple[Tensor, Backward]:
-    head, dtype = job.head, job.head.weight.dtype
-    stats = job.per_token(STAT_COLUMNS, torch.float32)
-    of_hidden = job.per_token(head.dim, dtype) if job.needs.hidden else None
-    sums = _HeadSums(job.needs)
-    unit = _stand_in_gradient(job)
+    head, unit = job.head, _stand_in_gradient(job)
+    stats, totals = job.per_token(STAT_COLUMNS, torch.float32), _token_tables(job)
     for span in job.spans(chunk):
         tokens = job.tokens.take(span)
-        part, finish = blocks.statistics_for_backward(head, tokens, job.entry_weights)
+        part, finish = blocks.statistics_for_backward(head, tokens, job.asked)
         stats[span] = part
-        upstream = job.objective.upstream(part, tokens.labels, unit)
-        gradient = finish(head, tokens, job.entry_weights, part, upstream)
-        sums.add(gradient)
-        if of_hidden is not None:
-            of_hidden[span] = gradient.of_hidden(head, tokens.hidden.new_empty(tokens.hidden.shape))
+        gradient = finish(head, tokens, job.asked, part, job.objective.upstream(part, tokens.labels, unit))
+        for name in _needed(job, ENTRY_INPUTS):
+            totals[name] = product32(*gradient.operands(name, tokens), add_to=totals.get(name))
+        for name in _needed(job, TOKEN_INPUTS):
+            totals[name][span] = gradient.of_tokens(name, head)
         del finish, gradient  # before the next block is allocated
 
     def backward(job: Job, grad: Tensor) -> Gradients:
-        ratio = grad / unit
-
-        def rescaled(total: Tensor | None, dtype: torch.dtype) -> Tensor | None:
-            if total is None:
-                return None
-            out = total if total.dtype == dtype else torch.empty_like(total, dtype=dtype)
-            blocks.rescale(total, ratio, out)
-            return out
-
-        return Gradients(
-            rescaled(of_hidden, dtype), rescaled(sums.weight, dtype), rescaled(sums.bias, torch.float32)
-        )
+        ratio, out = grad / unit, {}
+        for name, total in totals.items():
+            done = name == "bias" or total.dtype == job.head.weight.dtype
+            out[name] = total if done else torch.empty_like(total, dtype=job.head.weight.dtype)
+            blocks.rescale(total, ratio, out[name])
+        return Gradients(**out)
 
     return stats, backward
 
@@ -216,27 +155,27 @@ def _stand_in_gradient(job: Job) -> Tensor:
     return torch.exp2(torch.floor(torch.log2(128 / largest.clamp(min=1))))
 
 
-def _recomputed(blocks: Blocks, stats: Tensor, room: int, job: Job, grad: Tensor) -> Gradients:
-    head, needs, dtype = job.head, job.needs, job.head.weight.dtype
-    upstream = job.objective.upstream(stats, job.tokens.labels, grad)
-    out = Gradients(
-        job.per_token(head.dim, dtype) if needs.hidden else None,
-        head.weight.new_empty(head.weight.shape) if needs.weight else None,
-        stats.new_empty(head.vocab) if needs.bias else None,
-    )
-    sweep = partial(_sweep, job, blocks, stats, upstream)
-    chunk = round_down(min(_RECOMPUTE_TOKENS, room // (32 * head.dim)), 128)
-    spans = job.spans(chunk)
-    # Both gradients come from one sweep if the float32 sum for every token's fits.
-    spare = room - 4 * head.dim * job.count * needs.hidden
-    if needs.head and spare >= room * 3 // 8:
-        sweep(spans, chunk, spare, out)
-        return out
-    if needs.head:
-        sweep(spans, chunk, room, out._replace(hidden=None))
-    for span in spans:
-        sweep([span], chunk, room - 4 * head.dim * chunk, Gradients(out.hidden, None, None))
-    return out
+def _recomputed(blocks: Blocks, stats: Tensor, room: int, job: Job, grad: Any) -> Gradients:
+    of_tokens, of_entries = _token_tables(job), {}
+    for name in _needed(job, ENTRY_INPUTS):
+        of_entries[name] = (
+            stats.new_empty(job.head.vocab, 1)
+            if name == "bias"
+            else torch.empty_like(getattr(job.head, name))
+        )
+    sweep = partial(_sweep, job, blocks, stats, job.objective.upstream(stats, job.tokens.labels, grad))
+    chunk = round_down(min(_RECOMPUTE_TOKENS, room // (12 * _width(job))), 128)
+    spans, sum_bytes = job.spans(chunk), sum(4 * table.shape[1] for table in of_tokens.values())
+    # All gradients come from one sweep if the float32 sums for every token fit.
+    spare = room - sum_bytes * job.count
+    if of_entries and spare >= room * 3 // 8:
+        sweep(spans, chunk, spare, of_tokens, of_entries)
+    else:
+        if of_entries:
+            sweep(spans, chunk, room, {}, of_entries)
+        for span in spans if of_tokens else ():
+            sweep([span], chunk, room - sum_bytes * chunk, of_tokens, {})
+    return Gradients(**of_tokens, **of_entries)
 
 
 def _sweep(
@@ -247,29 +186,31 @@ def _sweep(
     spans: list[Span],
     chunk: int,
     room: int,
-    out: Gradients,
+    of_tokens: dict[str, Tensor],
+    of_entries: dict[str, Tensor],
 ) -> None:
-    """Visit the vocabulary in slices for these tokens, and write each of `out` once."""
-    needs = Needs(*(tensor is not None for tensor in out))
+    """Visit the vocabulary in slices for these tokens, and write each row of the gradients once."""
     chunk = min(chunk, job.count)
-    entry_bytes = chunk * blocks.logit_bytes(job.head) + _sum_bytes(job) * needs.weight
-    width = round_down(min(room - 4 * job.head.dim * chunk, 4 * _TRANSIENT_BYTES) // entry_bytes, 256)
+    gathered = 0 if job.active is None else chunk * _width(job) * job.tokens.hidden.element_size()
+    entry_bytes = chunk * blocks.logit_bytes(job.head) + (_sum_bytes(job) if of_entries else 0)
+    width = round_down(min(room - gathered, 4 * _TRANSIENT_BYTES) // entry_bytes, 256)
     parts = [(stats[span], upstream.take(span)) for span in spans]
-    hidden_sums: list[Tensor | None] = [None] * len(spans)
+    token_sums: list[dict[str, Tensor]] = [{} for _ in spans]
     for first in range(0, job.head.vocab, width):
         entries = slice(first, first + width)
-        head, sums = job.head.entries(entries), _HeadSums(needs)
-        entry_weights = None if job.entry_weights is None else job.entry_weights[entries]
-        for index, span in enumerate(spans):
-            gradient = blocks.logit_gradient(head, first, job.tokens.take(span), entry_weights, *parts[index])
-            sums.add(gradient)
-            if needs.hidden:
-                hidden_sums[index] = product32(gradient.block, head.weight, add_to=hidden_sums[index])
-            del gradient
-        for target, total in ((out.weight, sums.weight), (out.bias, sums.bias)):
-            if target is not None and total is not None:
-                target[entries] = total
-        del sums, total
-    for span, total in zip(spans, hidden_sums, strict=True):
-        if out.hidden is not None and total is not None:
-            out.hidden[span] = total.to(out.hidden.dtype)
+        head, entry_sums = job.head.entries(entries), dict[str, Tensor]()
+        for span, part, sums in zip(spans, parts, token_sums, strict=True):
+            tokens = job.tokens.take(span)
+            gradient = blocks.logit_gradient(first, head, tokens, job.asked, *part)
+            for name in of_entries:
+                entry_sums[name] = product32(*gradient.operands(name, tokens), add_to=entry_sums.get(name))
+            for name in of_tokens:
+                sums[name] = product32(
+                    gradient.block, getattr(head, TOKEN_INPUTS[name]), add_to=sums.get(name)
+                )
+            del gradient, tokens
+        for name, target in of_entries.items():
+            target[entries] = entry_sums.pop(name)
+    for span, sums in zip(spans, token_sums, strict=True):
+        for name, target in of_tokens.items():
+            target[span] = sums.pop(name).to(target.dtype)

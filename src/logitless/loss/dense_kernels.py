@@ -16,18 +16,22 @@ from torch import Tensor
 from logitless.head import Head
 from logitless.kernels.launch import Kernel, kernel
 from logitless.kernels.product import ROWS, block_product, operand, through_cap, tile_at, to_logits
-from logitless.kernels.softmax import NOTHING, shifted_exp
+from logitless.kernels.softmax import NOTHING, best_of, part_entropy, shifted_exp
 from logitless.kernels.tiles import ceil_div, tiles_for
-from logitless.loss.dense import Finish, LogitGradient
-from logitless.loss.job import Tokens, Upstream
+from logitless.loss.blocks import Finish, LogitGradient
+from logitless.loss.job import Asked, Tokens, Upstream
 from logitless.loss.token_kernels import (
     LABEL_LOGIT,
     STAT_COLUMNS,
+    Partials,
+    low_rank,
+    only_real,
     others,
     softmax_gradient,
     summarize,
     token_upstream,
     uniform_upstream,
+    unpacked,
 )
 
 NAME = "dense"
@@ -44,6 +48,28 @@ def _exp_shift(tile_lse: tl.tensor, exps: tl.tensor) -> tl.tensor:
     return tl.where(unshifted, 0.0, tile_lse)
 
 
+@triton.jit
+def _products(
+    hidden: tl.tensor,
+    weight: tl.tensor,
+    dim: tl.tensor,
+    features: tl.tensor,
+    up: tl.tensor,
+    rank: tl.tensor,
+    t: tl.tensor,
+    tokens: tl.tensor,
+    v: tl.tensor,
+    vocab: tl.tensor,
+    COLS: tl.constexpr,
+    STEP: tl.constexpr,
+    DESCRIBED: tl.constexpr,
+) -> tl.tensor:
+    products = block_product(hidden, t, tokens, weight, v, vocab, dim, COLS, STEP, DESCRIBED)
+    if up is not None:
+        products = block_product(features, t, tokens, up, v, vocab, rank, COLS, 16, False, add_to=products)
+    return products
+
+
 @kernel(*_SIZES)
 def _exponentiate(
     hidden: tl.tensor,
@@ -54,9 +80,15 @@ def _exponentiate(
     dim: tl.tensor,
     scale: tl.tensor,
     softcap: tl.tensor,
+    features: tl.tensor,
+    up: tl.tensor,
+    rank: tl.tensor,
     labels: tl.tensor,
     entry_weights: tl.tensor,
     partial_lse: tl.tensor,
+    partial_entropy: tl.tensor,
+    partial_top: tl.tensor,
+    partial_argmax: tl.tensor,
     partial_sums: tl.tensor,
     exps: tl.tensor,
     COLS: tl.constexpr,
@@ -68,8 +100,20 @@ def _exponentiate(
     row_tiles, parts = tl.cdiv(tokens, ROWS), tl.cdiv(vocab, COLS)
     for work in tl.range(tl.program_id(0), row_tiles * parts, tl.num_programs(0), flatten=PERSISTENT):
         tile, part = tile_at(work, row_tiles, parts, BAND)
-        products = block_product(
-            hidden, tile * ROWS, tokens, weight, part * COLS, vocab, dim, COLS, STEP, DESCRIBED
+        products = _products(
+            hidden,
+            weight,
+            dim,
+            features,
+            up,
+            rank,
+            tile * ROWS,
+            tokens,
+            part * COLS,
+            vocab,
+            COLS,
+            STEP,
+            DESCRIBED,
         )
         t, v = tile * ROWS + tl.arange(0, ROWS), part * COLS + tl.arange(0, COLS)
         slot = t.to(tl.int64) * parts + part
@@ -77,8 +121,17 @@ def _exponentiate(
         if entry_weights is not None:
             weighted = logits * tl.load(entry_weights + v, v < vocab, 0.0)[None, :]
             tl.store(partial_sums + slot, tl.sum(weighted, 1), t < tokens)
-        values, top = shifted_exp(others(logits, tl.load(labels + t, t < tokens, 0), v, v < vocab))
-        tile_lse = top + tl.log(tl.sum(values, 1))
+        real = only_real(logits, v < vocab)
+        if partial_top is not None:
+            highest, best = best_of(real, v[None, :])
+            tl.store(partial_top + slot, highest, t < tokens)
+            tl.store(partial_argmax + slot, best, t < tokens)
+        rest = others(real, tl.load(labels + t, t < tokens, 0), v)
+        values, top = shifted_exp(rest)
+        total = tl.sum(values, 1)
+        if partial_entropy is not None:
+            tl.store(partial_entropy + slot, part_entropy(rest, values, top, total), t < tokens)
+        tile_lse = top + tl.log(total)
         tl.store(partial_lse + slot, tile_lse, t < tokens)
         if exps is not None:
             values = through_cap(values * tl.exp(top - _exp_shift(tile_lse, exps))[:, None], logits, softcap)
@@ -110,7 +163,7 @@ def _finish(
 ) -> None:
     t, parts = tl.program_id(0).to(tl.int64), tl.cdiv(vocab, COLS)
     row, row_lse, label = exps + t * parts * COLS, partial_lse + t * parts, tl.load(labels + t)
-    lse, rate, at_label = token_upstream(t, stats, of_nll, nll_stride, of_lse)
+    lse, rate, _, at_label = token_upstream(t, stats, of_nll, nll_stride, of_lse, None)
     at_label = through_cap(at_label, tl.load(stats + t * STAT_COLUMNS + LABEL_LOGIT), softcap)
     k = tl.arange(0, WIDTH)
 
@@ -161,6 +214,9 @@ def _differentiate(
     dim: tl.tensor,
     scale: tl.tensor,
     softcap: tl.tensor,
+    features: tl.tensor,
+    up: tl.tensor,
+    rank: tl.tensor,
     labels: tl.tensor,
     entry_weights: tl.tensor,
     first: tl.tensor,
@@ -168,6 +224,7 @@ def _differentiate(
     of_nll: tl.tensor,
     nll_stride: tl.tensor,
     of_lse: tl.tensor,
+    of_entropy: tl.tensor,
     of_logit_sum: tl.tensor,
     out: tl.tensor,
     COLS: tl.constexpr,
@@ -179,16 +236,31 @@ def _differentiate(
     row_tiles, parts = tl.cdiv(tokens, ROWS), tl.cdiv(vocab, COLS)
     for work in tl.range(tl.program_id(0), row_tiles * parts, tl.num_programs(0), flatten=PERSISTENT):
         tile, part = tile_at(work, row_tiles, parts, BAND)
-        products = block_product(
-            hidden, tile * ROWS, tokens, weight, part * COLS, vocab, dim, COLS, STEP, DESCRIBED
+        products = _products(
+            hidden,
+            weight,
+            dim,
+            features,
+            up,
+            rank,
+            tile * ROWS,
+            tokens,
+            part * COLS,
+            vocab,
+            COLS,
+            STEP,
+            DESCRIBED,
         )
         rows = tile * ROWS + tl.arange(0, ROWS)
         t, v = tl.minimum(rows, tokens - 1), tl.minimum(part * COLS + tl.arange(0, COLS), vocab - 1)
         logits = to_logits(products, v, bias, scale, softcap)
-        gradient = softmax_gradient(logits, t, first + v, labels, stats, of_nll, nll_stride, of_lse)
+        gradient = softmax_gradient(
+            logits, t, first + v, labels, stats, of_nll, nll_stride, of_lse, of_entropy
+        )
         if of_logit_sum is not None:
             gradient += (
-                uniform_upstream(t, stats, of_logit_sum)[:, None] * tl.load(entry_weights + v)[None, :]
+                uniform_upstream(t, stats, of_logit_sum)[:, None]
+                * tl.load(entry_weights + first + v)[None, :]
             )
         gradient = through_cap(gradient, logits, softcap) * scale
         block = out + (tile * ROWS).to(tl.int64) * parts * COLS + part * COLS
@@ -215,34 +287,36 @@ def logit_bytes(head: Head) -> int:
 
 
 def statistics_bytes(head: Head) -> int:
-    return 8 * _parts(head)
+    return 4 * len(Partials._fields) * _parts(head)
 
 
 def chunk_tokens(head: Head) -> int:
     return max(4096, 2**27 // head.vocab)
 
 
-def statistics(head: Head, tokens: Tokens, entry_weights: Tensor | None) -> Tensor:
-    return _statistics(head, tokens, entry_weights, None)[0]
+def statistics(head: Head, tokens: Tokens, asked: Asked) -> Tensor:
+    return _statistics(head, tokens, asked, None)[0]
 
 
-def statistics_for_backward(
-    head: Head, tokens: Tokens, entry_weights: Tensor | None
-) -> tuple[Tensor, Finish]:
-    if entry_weights is not None and head.softcap is not None:
-        # The cap's slope cannot be read back from the exponentials, and the logit sum needs it alone.
-        return statistics(head, tokens, entry_weights), lambda head, *rest: logit_gradient(head, 0, *rest)
+def statistics_for_backward(head: Head, tokens: Tokens, asked: Asked) -> tuple[Tensor, Finish]:
     exps = _empty_block(head, tokens)
-    stats, partial_lse = _statistics(head, tokens, entry_weights, exps)
+    stats, partial_lse = _statistics(head, tokens, asked, exps)
     return stats, partial(_finished, exps, partial_lse)
 
 
 def logit_gradient(
-    head: Head, first: int, tokens: Tokens, entry_weights: Tensor | None, stats: Tensor, upstream: Upstream
+    first: int,
+    head: Head,
+    tokens: Tokens,
+    asked: Asked,
+    stats: Tensor,
+    upstream: Upstream,
+    block: Tensor | None = None,
 ) -> LogitGradient:
-    block = _empty_block(head, tokens)
-    _over_tiles(_differentiate, head, tokens, entry_weights, first, stats, *_unpacked(upstream), block)
-    return LogitGradient(block[:, : head.vocab], None, tokens.hidden)
+    block = _empty_block(head, tokens) if block is None else block
+    arguments = (asked.entry_weights, first, stats, *unpacked(upstream), upstream.logit_sum, block)
+    _over_tiles(_differentiate, head, tokens, *arguments)
+    return LogitGradient(block[:, : head.vocab])
 
 
 def _parts(head: Head) -> int:
@@ -254,10 +328,6 @@ def _empty_block(head: Head, tokens: Tokens) -> Tensor:
     return tokens.hidden.new_empty(tokens.hidden.shape[0], width)
 
 
-def _unpacked(upstream: Upstream) -> tuple[Tensor, int, Tensor | None, Tensor | None]:
-    return upstream.nll, upstream.nll.stride(0), upstream.lse, upstream.logit_sum
-
-
 def _over_tiles(product: Kernel, head: Head, tokens: Tokens, *arguments: Any) -> None:
     tiles, count = tiles_for(head.weight.device), tokens.hidden.shape[0]
     tile = tiles.dense
@@ -265,21 +335,22 @@ def _over_tiles(product: Kernel, head: Head, tokens: Tokens, *arguments: Any) ->
     product[(tiles.programs(tile, ceil_div(count, ROWS.value) * _parts(head)),)](
         operand(tokens.hidden, ROWS.value, tile.step, described),
         operand(head.weight, tile.cols, tile.step, described),
-        *(head.bias, count, head.vocab, head.dim, head.scale, head.softcap, tokens.labels, *arguments),
+        *(head.bias, count, head.vocab, head.dim, head.scale, head.softcap, *low_rank(head, tokens)),
+        *(tokens.labels, *arguments),
         DESCRIBED=described,
         BAND=tile.band,
-        PERSISTENT=tile.resident > 0 and described,
+        PERSISTENT=tile.resident > 0 and described and head.up is None,
         **tile.options(),
     )
 
 
-def _statistics(
-    head: Head, tokens: Tokens, entry_weights: Tensor | None, exps: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    partial_lse = tokens.hidden.new_empty(tokens.hidden.shape[0], _parts(head), dtype=torch.float32)
-    partial_sums = None if entry_weights is None else torch.empty_like(partial_lse)
-    _over_tiles(_exponentiate, head, tokens, entry_weights, partial_lse, partial_sums, exps)
-    return summarize(head, tokens, partial_lse, partial_sums), partial_lse
+def _statistics(head: Head, tokens: Tokens, asked: Asked, exps: Tensor | None) -> tuple[Tensor, Tensor]:
+    parts = _parts(head)
+    partials = Partials.like(
+        tokens.hidden.new_empty(tokens.hidden.shape[0], parts, dtype=torch.float32), asked
+    )
+    _over_tiles(_exponentiate, head, tokens, asked.entry_weights, *partials, exps)
+    return summarize(head, tokens, partials, range(parts)), partials.lse
 
 
 def _finished(
@@ -287,14 +358,18 @@ def _finished(
     partial_lse: Tensor,
     head: Head,
     tokens: Tokens,
-    entry_weights: Tensor | None,
+    asked: Asked,
     stats: Tensor,
     upstream: Upstream,
 ) -> LogitGradient:
+    if upstream.entropy is not None or (upstream.logit_sum is not None and head.softcap is not None):
+        # These need the logits or the cap's slope, which 16-bit exponentials do not give back.
+        return logit_gradient(0, head, tokens, asked, stats, upstream, exps)
     tiles, count = tiles_for(exps.device), exps.shape[0]
     factors, scaled_hidden = stats.new_empty(count, 1), torch.empty_like(tokens.hidden)
     _finish[(count,)](
-        *(exps, partial_lse, tokens.hidden, tokens.labels, entry_weights, stats, *_unpacked(upstream)),
+        *(exps, partial_lse, tokens.hidden, tokens.labels, asked.entry_weights, stats),
+        *(*unpacked(upstream)[:3], upstream.logit_sum),
         *(factors, scaled_hidden, head.vocab, head.dim, head.scale, head.softcap),
         COLS=tiles.dense.cols,
         WIDTH=1024,

@@ -53,27 +53,25 @@ def _without_ignored(job: Job) -> Job:
         return job
     counted = labels != job.tokens.ignore_index
     if not labels.is_cuda:  # there, the kernels assert it
-        _check_labels(job)
+        check_labels(job.tokens.labels, job.tokens.ignore_index, job.head.vocab)
     active = counted.nonzero()[:, 0]
     return job if active.shape == labels.shape else job._replace(active=active)
 
 
-def _check_labels(job: Job) -> None:
-    labels, ignore_index = job.tokens[1:]
-    unknown = labels[(labels != ignore_index) & ((labels < 0) | (labels >= job.head.vocab))]
+def check_labels(labels: Tensor, ignore_index: int, vocab: int) -> None:
+    unknown = labels[(labels != ignore_index) & ((labels < 0) | (labels >= vocab))]
     if len(unknown):
         raise ValueError(
-            f"label {unknown[0]} is outside the vocabulary of {job.head.vocab} entries, "
+            f"label {unknown[0]} is outside the vocabulary of {vocab} entries, "
             f"and is not ignore_index ({ignore_index})"
         )
 
 
-def _zero_gradients(job: Job, grad: Tensor) -> Gradients:
-    inputs = (job.tokens.hidden, job.head.weight, job.head.bias)
+def _zero_gradients(job: Job, grad: Any) -> Gradients:
     return Gradients(
         *(
             torch.zeros_like(x) if need and x is not None else None
-            for x, need in zip(inputs, job.needs, strict=True)
+            for x, need in zip(job.inputs(), job.needs, strict=True)
         )
     )
 
@@ -89,9 +87,9 @@ def _dense(job: Job, announced: bool) -> tuple[Tensor, Backward]:
 
 def _may_screen(job: Job, forced: bool) -> bool:
     head = job.head
-    if head.weight.dtype != torch.bfloat16 or job.entry_weights is not None:
+    if head.weight.dtype != torch.bfloat16 or job.asked.entry_weights is not None or head.up is not None:
         return False
-    if job.count == 0 or head.vocab < 1024 or head.scale == 0:
+    if job.count == 0 or head.vocab < 1024 or head.scale == 0 or head.teacher is not None:
         return False
     if not forced and not (_screen_pays(job, 5000 / head.vocab) and tiles_for(job.device).fast_int8):
         return False
@@ -108,7 +106,7 @@ def _screened(job: Job, forced: bool) -> tuple[Job, tuple[Tensor, Backward] | No
 
     found = probe.probe(job)
     if not found.labels_known:
-        _check_labels(job)
+        check_labels(job.tokens.labels, job.tokens.ignore_index, job.head.vocab)
     if found.count < job.count:
         job = job._replace(active=found.tokens[: found.count])
     if found.count == 0 or not (found.density >= 0 if forced else _screen_pays(job, found.density)):
@@ -118,14 +116,23 @@ def _screened(job: Job, forced: bool) -> tuple[Job, tuple[Tensor, Backward] | No
     return job, (stats, partial(_screened_backward, [backward]))
 
 
-def _screened_backward(attempts: list[Any], job: Job, grad: Tensor) -> Gradients:
+def _screened_backward(attempts: list[Any], job: Job, grad: Any) -> Gradients:
+    from logitless.loss.screened.engine import workspace_for
+
     # Popped, so that the tables are freed before the dense engine takes its memory.
-    return attempts.pop()(job, grad) or _dense(job, announced=False)[1](job, grad)
+    result = attempts.pop()(job, grad)
+    if isinstance(result, Gradients):
+        return result
+    job = job._replace(workspace=workspace_for(job))
+    if result.stats is None:
+        return _dense(job, announced=False)[1](job, grad)
+    return dense.backward_from(result.stats, job, dense_blocks(Variant.of(job)), grad)
 
 
 def _screen_pays(job: Job, density: float) -> bool:
     """Compare the engines' costs on an H100, in units of one dense product."""
-    head, sums = job.head, job.needs.hidden + job.needs.head
+    # Per-token results must not depend on whether gradients are wanted.
+    head, sums = job.head, job.needs.hidden + job.needs.head if job.objective.scalar else 1
     launches = 2**38 / (job.count * head.vocab * head.dim) * (0.5 + 0.25 * sums)
     exact = 1.4 * 4096 / head.vocab + density * (0.5 + 2.8 * sums)
     return 0.65 + 350 / head.dim + exact + launches < 1.1 + 150 / head.dim + sums

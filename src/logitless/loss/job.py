@@ -1,7 +1,7 @@
 """The engines' common language: a job goes in, per-token statistics and a backward pass come out."""
 
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -14,11 +14,25 @@ NLL = 0  # minus the label's log-probability
 LSE = 1  # the log-sum-exp of the logits
 MISS = 2  # one minus the label's probability, accurate however small
 LABEL_LOGIT = 3
-LOGIT_SUM = 4  # `logits @ Job.entry_weights`
+LOGIT_SUM = 4  # `logits @ Asked.entry_weights`
 COUNTED = 5  # one
-STAT_COLUMNS = 6
+ENTROPY = 6
+ARGMAX = 7
+TOP_LOGIT = 8
+STAT_COLUMNS = 9
+# A head with a teacher has these in place of the label's statistics.
+DIVERGENCE, TEACHER_LSE, MEAN_LOG_RATIO = NLL, MISS, LABEL_LOGIT
 
 Span = slice | Tensor  # some of a job's tokens
+
+
+class Asked(NamedTuple):
+    """The statistics that cost extra."""
+
+    entry_weights: Tensor | None = None  # float32 [vocab], for LOGIT_SUM
+    entropy: bool = False
+    argmax: bool = False  # and TOP_LOGIT
+    beta: float = 0.0  # which DIVERGENCE
 
 
 class Upstream(NamedTuple):
@@ -26,6 +40,7 @@ class Upstream(NamedTuple):
 
     nll: Tensor
     lse: Tensor | None = None
+    entropy: Tensor | None = None
     logit_sum: Tensor | None = None
 
     def take(self, span: Span) -> "Upstream":
@@ -39,33 +54,40 @@ class Objective(Protocol):
     def scalar(self) -> bool:
         """Whether all tokens will receive one gradient, so that backward's work can be done early."""
 
-    def upstream(self, stats: Tensor, labels: Tensor, grad: Tensor) -> Upstream:
-        """The chain rule, from a gradient for each token's result or one for all."""
+    def upstream(self, stats: Tensor, labels: Tensor, grad: Any) -> Upstream:
+        """The chain rule, from the result's gradient."""
 
 
 class Needs(NamedTuple):
     hidden: bool
     weight: bool
     bias: bool
+    features: bool = False
+    up: bool = False
 
     @property
     def head(self) -> bool:
-        return self.weight or self.bias
+        return self.weight or self.bias or self.up
 
 
 class Gradients(NamedTuple):
-    hidden: Tensor | None
-    weight: Tensor | None
-    bias: Tensor | None
+    hidden: Tensor | None = None
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    features: Tensor | None = None
+    up: Tensor | None = None
 
 
 class Tokens(NamedTuple):
     hidden: Tensor  # [tokens, dim]
     labels: Tensor  # [tokens], int64
     ignore_index: int
+    features: Tensor | None = None  # [tokens, rank], against `Head.up`
+    teacher: Tensor | None = None  # the hidden states of `Head.teacher`
 
     def take(self, span: Span) -> "Tokens":
-        return Tokens(self.hidden[span], self.labels[span], self.ignore_index)
+        extras = (None if extra is None else extra[span] for extra in (self.features, self.teacher))
+        return Tokens(self.hidden[span], self.labels[span], self.ignore_index, *extras)
 
 
 class Job(NamedTuple):
@@ -73,17 +95,22 @@ class Job(NamedTuple):
     tokens: Tokens
     objective: Objective
     needs: Needs
-    entry_weights: Tensor | None = None  # float32 [vocab]; asks for LOGIT_SUM
+    asked: Asked = Asked()
     workspace: int | None = None  # bytes
     active: Tensor | None = None  # the tokens to compute, in order, where ignored ones were dropped
 
     @property
-    def count(self) -> int:
+    def count(self) -> int:  # type: ignore[override]
         return (self.tokens.labels if self.active is None else self.active).shape[0]
 
     @property
     def device(self) -> torch.device:
         return self.tokens.labels.device
+
+    def inputs(self) -> Gradients:
+        """The differentiable tensors, in their gradients' places."""
+        head, tokens = self.head, self.tokens
+        return Gradients(tokens.hidden, head.weight, head.bias, tokens.features, head.up)
 
     def spans(self, most: int) -> list[Span]:
         """The active tokens in even chunks of at most `most`."""
@@ -99,4 +126,4 @@ class Job(NamedTuple):
 
 
 # Takes the job again, since holding its tensors would defeat checkpointing and sharding. Runs once.
-Backward = Callable[[Job, Tensor], Gradients]
+Backward = Callable[[Job, Any], Gradients]

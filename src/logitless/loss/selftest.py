@@ -2,20 +2,21 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from logitless.head import Head
 from logitless.kernels.support import unsupported
-from logitless.loss import dense, portable, reference
-from logitless.loss.job import Gradients, Job, Needs, Tokens
-from logitless.loss.objective import CrossEntropy
+from logitless.loss import dense, portable, reference, teacher_blocks
+from logitless.loss.blocks import Blocks
+from logitless.loss.job import ARGMAX, ENTROPY, LOGIT_SUM, LSE, NLL, Asked, Gradients, Job, Needs, Tokens
+from logitless.loss.objective import Statistics
 from logitless.verify.rule import SCREENED_GRADIENT_ERROR, Comparison, compare
 from logitless.verify.selftest import first_use
 
-_TOKENS, _DIM, _VOCAB = 170, 144, 1400
+_TOKENS, _DIM, _VOCAB, _RANK = 170, 144, 1400, 16
 
 
 class Variant(NamedTuple):
@@ -27,19 +28,24 @@ class Variant(NamedTuple):
     capped: bool = False
     smoothed: bool = False
     trains_head: bool = True
+    entropy: bool = False
+    argmax: bool = False
+    low_rank: bool = False
+    beta: float | None = None  # of a divergence; any value between 0 and 1 counts as a half
 
     @staticmethod
     def of(job: Job) -> "Variant":
-        weight, bias, _, softcap = job.head
-        bias_dtype = None if bias is None else bias.dtype
-        smoothed = job.entry_weights is not None
-        return Variant(job.device, weight.dtype, bias_dtype, softcap is not None, smoothed, job.needs.head)
+        (weight, bias, _, softcap, up, teacher), (entry_weights, entropy, argmax, beta) = job.head, job.asked
+        return Variant(
+            *(job.device, weight.dtype, None if bias is None else bias.dtype, softcap is not None),
+            *(entry_weights is not None, job.needs.head, entropy, argmax, up is not None),
+            None if teacher is None else 0.5 if 0 < beta < 1 else beta,
+        )
 
 
 def obstacle(engine: str, variant: Variant) -> str | None:
     """Why this Triton engine does not serve the variant, or None if it does."""
-    device, dtype = variant[:2]
-    return unsupported(device, dtype) or first_use(self_test, engine, variant, device)
+    return unsupported(variant.device, variant.dtype) or first_use(self_test, engine, variant, variant.device)
 
 
 def triton_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
@@ -49,80 +55,106 @@ def triton_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
     return obstacle("dense", Variant(device, dtype))
 
 
+def dense_blocks(variant: Variant) -> Blocks:
+    """The dense engine's Triton blocks where they may serve, and otherwise the portable ones."""
+    return _blocks("portable" if obstacle("dense", variant) else "dense", variant.beta is not None)
+
+
+def _blocks(engine: str, divergence: bool) -> Blocks:
+    if engine == "portable":
+        return teacher_blocks.PORTABLE if divergence else portable
+    from logitless.loss import dense_kernels, teacher_kernels
+
+    return teacher_kernels.BLOCKS if divergence else dense_kernels
+
+
 def self_test(engine: str, variant: Variant) -> dict[str, Comparison]:
     """Compare the "portable", "dense" or "screened" engine with the reference, on ragged sizes."""
-    hidden, head, labels, upstream = _inputs(variant)
-    device, smoothing = variant.device, 0.1 * variant.smoothed
-    needs = Needs(True, variant.trains_head, variant.trains_head and head.bias is not None)
-
-    def by_reference(dtype: torch.dtype) -> list[Tensor]:
-        inputs = [x.detach().to(dtype).requires_grad_() for x in (hidden, *head[:2]) if x is not None]
-        losses = reference.cross_entropy(
-            *inputs[:2],
-            labels=labels,
-            bias=None if head.bias is None else inputs[2],
-            logit_scale=head.scale,
-            softcap=head.softcap,
-            reduction="none",
-            label_smoothing=smoothing,
-        )
-        return [losses.detach(), *torch.autograd.grad((losses * upstream).sum(), inputs[: sum(needs)])]
-
-    stock, truth = by_reference(variant.dtype), by_reference(torch.float64)
-    placed = Head(head.weight.to(device), None if head.bias is None else head.bias.to(device), *head[2:])
-    objective = CrossEntropy.over(placed, None, "none", smoothing, 0.0)
-    tokens, active = Tokens(hidden.to(device), labels.to(device), -100), (labels != -100).nonzero()[:, 0]
-    job = Job(placed, tokens, objective, needs, objective.entry_weights, active=active.to(device))
+    device, on_cpu = variant.device, _job(variant, torch.device("cpu"))
+    job = on_cpu if device.type == "cpu" else _job(variant, device)
+    weights = torch.randn(
+        _TOKENS, generator=torch.Generator("cpu").manual_seed(1), device="cpu", dtype=torch.float32
+    )
+    stock, truth = (_by_reference(on_cpu, dtype, weights) for dtype in (variant.dtype, torch.float64))
+    upstream = [weights.to(device), None, None, weights.to(device)]
 
     comparisons = {}
     with torch.cuda.device(device if device.type == "cuda" else -1):
-        for route, (stats, gradients) in _outcomes(engine, job, upstream.to(device)).items():
-            if gradients is None:
+        for route, (stats, gradients) in _outcomes(engine, job, upstream).items():
+            if not isinstance(gradients, Gradients):
                 raise RuntimeError("the guard rejected sound inputs")
-            results = {"loss": objective.value(stats, tokens.labels)[0].cpu()}
+            found = {name: stats[:, column].cpu() for name, column in _RESULTS.items()}
             for name, gradient in gradients._asdict().items():
-                if gradient is not None:
-                    results[f"{name} gradient"] = gradient.cpu().to(variant.dtype)
-            for (name, result), *others in zip(results.items(), stock, truth, strict=True):
-                limit = SCREENED_GRADIENT_ERROR if engine == "screened" and name != "loss" else None
-                comparisons[route + name] = compare(result, *others, limit=limit)
+                found[f"{name} gradient"] = None if gradient is None else gradient.cpu().to(variant.dtype)
+            for name in truth.keys() - {"logits"}:
+                limit = SCREENED_GRADIENT_ERROR if engine == "screened" and "gradient" in name else None
+                comparisons[route + name] = compare(
+                    found[name].view_as(truth[name]), stock[name], truth[name], limit=limit
+                )
+            if variant.argmax:  # judged by its logit, since rounding may break a near tie either way
+                chosen = truth["logits"].gather(1, stats[:, ARGMAX, None].cpu().long())[on_cpu.active, 0]
+                best = truth["logits"].amax(1)[on_cpu.active]
+                comparisons[route + "argmax"] = compare(
+                    chosen.float(), best, best, limit=1e-3 if engine != "portable" else 1e-2
+                )
         if engine != "screened":
-            tripled, source = torch.empty_like(tokens.hidden), truth[1].float()
-            _blocks(engine).rescale(source.to(device), upstream.new_tensor(3).to(device), tripled)
+            source, tripled = truth["hidden gradient"], torch.empty_like(job.tokens.hidden)
+            _blocks(engine, False).rescale(source.float().to(device), stats.new_tensor(3), tripled)
             comparisons["rescaled gradient"] = compare(
-                tripled.cpu(), (source * 3).to(variant.dtype), truth[1] * 3
+                tripled.cpu(), (source * 3).to(variant.dtype), source * 3
             )
     return comparisons
 
 
-def _blocks(engine: str) -> dense.Blocks:
-    if engine == "portable":
-        return portable
-    from logitless.loss import dense_kernels
-
-    return dense_kernels
+_RESULTS = {"loss": NLL, "log-sum-exp": LSE, "entropy": ENTROPY, "logit sum": LOGIT_SUM}
 
 
-def dense_blocks(variant: Variant) -> dense.Blocks:
-    """The dense engine's Triton blocks where they may serve, and otherwise the portable ones."""
-    return _blocks("portable" if obstacle("dense", variant) else "dense")
+def _by_reference(job: Job, dtype: torch.dtype, weights: Tensor) -> dict[str, Tensor]:
+    """The results by name, and the gradients of the weighted loss and logit sum."""
+    given: Any = Gradients(*(x if x is None else x.detach().to(dtype).requires_grad_() for x in job.inputs()))
+    head, tokens, counted = job.head, job.tokens, job.tokens.labels >= 0
+    options = {"bias": given.bias, "logit_scale": head.scale, "softcap": head.softcap}
+    if head.teacher is not None and tokens.teacher is not None:
+        teacher = (tokens.teacher.to(dtype), head.teacher.weight.to(dtype))
+        results = {
+            "loss": reference.divergence(*given[:2], *teacher, beta=job.asked.beta, mask=counted, **options)
+        }
+    else:
+        options["low_rank"] = None if head.up is None else given[3:]
+        exact = reference.log_probs(*given[:2], tokens.labels, entropy=job.asked.entropy, **options)
+        results = {"loss": -exact.log_probs, "log-sum-exp": exact.lse}
+        if exact.entropy is not None:
+            results["entropy"] = exact.entropy
+        if job.asked.argmax or job.asked.entry_weights is not None:
+            logits = results["logits"] = reference.logits(*given[:2], **options)
+            if job.asked.entry_weights is not None:
+                results["logit sum"] = logits @ job.asked.entry_weights.to(logits.dtype) * counted
+    ((results["loss"] + results.get("logit sum", 0)) * weights).sum().backward()
+    gradients = {
+        f"{name} gradient": x.grad
+        for (name, x), need in zip(given._asdict().items(), job.needs, strict=True)
+        if need
+    }
+    return {name: result.detach() for name, result in results.items()} | gradients
 
 
-def _outcomes(engine: str, job: Job, upstream: Tensor) -> dict[str, tuple[Tensor, Gradients | None]]:
+def _outcomes(engine: str, job: Job, upstream: list[Tensor | None]) -> dict[str, tuple[Tensor, Any]]:
     """The statistics and gradients by each of the engine's routes."""
-    routes: dict[str, Callable[[], tuple[Tensor, Callable[[Job, Tensor], Gradients | None]]]]
+    routes: dict[str, Callable[[], tuple[Tensor, Callable[[Job, Any], Any]]]]
     if engine == "screened":
         from logitless.loss.screened.engine import forward
         from logitless.loss.screened.probe import probe
 
         routes = {"": partial(forward, job, probe(job), room=2**19, forced=True)}
     else:
+        blocks = _blocks(engine, job.head.teacher is not None)
+        tight = job._replace(workspace=2**19 if engine == "dense" else 2**20)
         routes = {
-            "": partial(dense.forward, job, _blocks(engine)),
-            "recomputed ": partial(dense.forward, job._replace(workspace=2**19), _blocks(engine)),
+            "": partial(dense.forward, job, blocks),
+            "recomputed ": partial(dense.forward, tight, blocks),
         }
 
-    def run() -> dict[str, tuple[Tensor, Gradients | None]]:
+    def run() -> dict[str, tuple[Tensor, Any]]:
         passes = {name: route() for name, route in routes.items()}
         return {name: (stats, backward(job, upstream)) for name, (stats, backward) in passes.items()}
 
@@ -134,13 +166,33 @@ def _outcomes(engine: str, job: Job, upstream: Tensor) -> dict[str, tuple[Tensor
     return run()
 
 
-def _inputs(variant: Variant) -> tuple[Tensor, Head, Tensor, Tensor]:
-    """A peaked head like a trained one's, on the CPU, from a generator of its own."""
+def _job(variant: Variant, device: torch.device) -> Job:
+    """A peaked head like a trained one's, from a generator of its own."""
     generator = torch.Generator("cpu").manual_seed(0)
     normal = partial(torch.randn, generator=generator, device="cpu", dtype=torch.float32)
+
+    def placed(x: Tensor, used: bool = True, dtype: torch.dtype | None = variant.dtype) -> Any:
+        return x.to(device, dtype) if used else None
+
     hidden, weight = normal(_TOKENS, _DIM) + normal(_DIM), normal(_VOCAB, _DIM) * (4 / _DIM**0.5)
     labels = (hidden @ weight.T + 3 * normal(_TOKENS, _VOCAB)).argmax(1)
     labels[::7] = -100
-    bias = None if variant.bias_dtype is None else normal(_VOCAB).to(variant.bias_dtype)
-    head = Head(weight.to(variant.dtype), bias, 0.9, 30.0 if variant.capped else None)
-    return hidden.to(variant.dtype), head, labels, normal(_TOKENS)
+    taught, low_rank, trained = variant.beta is not None, variant.low_rank, variant.trains_head
+    head = Head(
+        placed(weight),
+        placed(normal(_VOCAB), variant.bias_dtype is not None, variant.bias_dtype),
+        0.9,
+        30.0 if variant.capped else None,
+        placed(normal(_VOCAB, _RANK) / 4, low_rank),
+        Head(placed(weight[:, 32:].contiguous())) if taught else None,
+    )
+    extras = placed(normal(_TOKENS, _RANK), low_rank), placed(hidden[:, 32:].contiguous(), taught)
+    entry_weights = placed(normal(_VOCAB).abs() / _VOCAB, variant.smoothed, torch.float32)
+    return Job(
+        head,
+        Tokens(placed(hidden), labels.to(device), -100, *extras),
+        Statistics(entry_weights, variant.entropy),
+        Needs(True, trained, trained and head.bias is not None, low_rank, low_rank and trained),
+        Asked(entry_weights, variant.entropy, variant.argmax, variant.beta or 0.0),
+        active=(labels >= 0).nonzero()[:, 0].to(device),
+    )

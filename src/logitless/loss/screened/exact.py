@@ -9,12 +9,20 @@ from torch import Tensor
 
 from logitless.kernels.launch import kernel
 from logitless.kernels.product import ROWS, through_cap, tile_product, to_logits
-from logitless.kernels.softmax import NOTHING, log_add_exp, shifted_exp
+from logitless.kernels.softmax import (
+    NOTHING,
+    best_of,
+    better,
+    entropy_share,
+    log_add_exp,
+    part_entropy,
+    shifted_exp,
+)
 from logitless.kernels.tiles import ceil_div, tiles_for
 from logitless.loss.job import Gradients, Job, Upstream
 from logitless.loss.screened.lists import Lists
 from logitless.loss.screened.probe import Probe
-from logitless.loss.token_kernels import others, softmax_gradient
+from logitless.loss.token_kernels import Partials, only_real, others, softmax_gradient, unpacked
 
 # Under a cap, the share of the mean row that is treated as common to all entries: every slope of the
 # cap is within a half of it.
@@ -53,6 +61,9 @@ def _listed_lse(
     references: tl.tensor,
     floor: tl.tensor,
     out: tl.tensor,
+    entropy_out: tl.tensor,
+    top_out: tl.tensor,
+    argmax_out: tl.tensor,
     out_stride: tl.tensor,
     first_column: tl.tensor,
     dim: tl.tensor,
@@ -66,23 +77,41 @@ def _listed_lse(
     t = tl.load(tokens + slots)
     edge = edges + tl.where(shared != 0, 0, tile)
     first, last = tl.load(edge), tl.minimum(tl.load(edge + 1), capacity)
-    lse = tl.full((ROWS,), NOTHING, tl.float32)
+    lse, highest = tl.full((ROWS,), NOTHING, tl.float32), tl.full((ROWS,), NOTHING, tl.float32)
+    entropy, best = tl.zeros_like(lse), tl.zeros_like(lse)
     for piece in range(first + share, last, tl.num_programs(1)):
         v = tl.load(entries + piece * COLS + tl.arange(0, COLS))
         logits = _listed_logits(hidden, t, weight, v, bias, dim, scale, softcap, COLS, STEP)
-        values, top = shifted_exp(others(logits, tl.load(labels + tl.maximum(t, 0)), v, v >= 0))
+        logits = only_real(logits, v >= 0)
+        if top_out is not None:
+            piece_highest, piece_best = best_of(logits, v[None, :])
+            highest, best = better(highest, best, piece_highest, piece_best)
+        logits = others(logits, tl.load(labels + tl.maximum(t, 0)), v)
+        values, top = shifted_exp(logits)
         floors = tl.load(references + slots, (t >= 0) & (floor > NOTHING), 0.0) + floor
         values -= tl.minimum(values, tl.exp(floors - top)[:, None])
-        lse = log_add_exp(lse, top + tl.log(tl.sum(values, 1)))
+        total = tl.sum(values, 1)
+        piece_lse = top + tl.log(total)
+        joint = log_add_exp(lse, piece_lse)
+        if entropy_out is not None:
+            within = part_entropy(logits, values, top, total)
+            entropy = entropy_share(lse, entropy, joint) + entropy_share(piece_lse, within, joint)
+        lse = joint
     written = (t >= 0) & ((shared == 0) | (last > first))
-    tl.store(out + t.to(tl.int64) * out_stride + first_column + share, lse, written)
+    at = t.to(tl.int64) * out_stride + first_column + share
+    tl.store(out + at, lse, written)
+    if entropy_out is not None:
+        tl.store(entropy_out + at, entropy, written)
+    if top_out is not None:
+        tl.store(top_out + at, highest, written)
+        tl.store(argmax_out + at, best, written)
 
 
 def listed_lse(
     job: Job,
     tokens: Tensor,
     tiles: int,
-    out: Tensor,
+    out: Partials,
     columns: range,
     entries: Tensor,
     edges: Tensor,
@@ -97,8 +126,8 @@ def listed_lse(
     head = job.head
     _listed_lse[(tiles, len(columns))](
         *(job.tokens.hidden, head.weight, head.bias, job.tokens.labels, tokens),
-        *(entries, edges, int(shared), entries.shape[0] // ROWS.value, *(floors or (out, -math.inf))),
-        *(out, out.stride(0), columns.start, head.dim, head.scale, head.softcap),
+        *(entries, edges, int(shared), entries.shape[0] // ROWS.value, *(floors or (out.lse, -math.inf))),
+        *(*out[:4], out.lse.stride(0), columns.start, head.dim, head.scale, head.softcap),
         **tiles_for(job.device).listed.options(),
     )
 
@@ -113,6 +142,7 @@ def _listed_gradient(
     of_nll: tl.tensor,
     nll_stride: tl.tensor,
     of_lse: tl.tensor,
+    of_entropy: tl.tensor,
     owners: tl.tensor,
     tokens_own: tl.tensor,
     list_of_piece: tl.tensor,
@@ -137,7 +167,9 @@ def _listed_gradient(
     drawn = tl.load(listed + piece * ROWS + i)
     t, v = tl.where(tokens_own != 0, own, drawn), tl.where(tokens_own != 0, drawn, own)
     logits = _listed_logits(hidden, t, weight, v, bias, dim, scale, softcap, COLS, STEP)
-    gradient = softmax_gradient(logits, tl.maximum(t, 0), v, labels, stats, of_nll, nll_stride, of_lse)
+    gradient = softmax_gradient(
+        logits, tl.maximum(t, 0), v, labels, stats, of_nll, nll_stride, of_lse, of_entropy
+    )
 
     boost = tl.load(boosts + piece * ROWS + i, drawn >= 0, 0.0) * scale
     block = blocks + index.to(tl.int64) * ROWS * ROWS  # [drawn, own]
@@ -244,10 +276,10 @@ class ListedSums:
 
     def weigh(self, tokens_own: bool, lists: Lists, batch: Batch) -> None:
         """Make a batch's weights. Pieces past the end of its lists are skipped."""
-        (weight, bias, scale, softcap), (hidden, labels, _) = self.job.head, self.job.tokens
+        (weight, bias, scale, softcap), (hidden, labels) = self.job.head[:4], self.job.tokens[:2]
         upstream, owners = self._upstream, self._found.tokens if tokens_own else self._found.entries
         _listed_gradient[(len(batch.pieces),)](
-            *(hidden, weight, bias, labels, self._stats, upstream.nll, upstream.nll.stride(0), upstream.lse),
+            *(hidden, weight, bias, labels, self._stats, *unpacked(upstream)),
             *(owners, int(tokens_own), lists.list_of_piece, lists.rows, lists.boosts, lists.edges),
             *(batch.lists.stop, batch.pieces.start, *self._scratch, weight.shape[1], scale, softcap),
             **tiles_for(self.job.device).listed.options(),
@@ -258,7 +290,7 @@ class ListedSums:
 
         Returns terms of the gradient's squared norm so far, in units of `unit` times the logits' scale.
         """
-        (weight, _, scale, softcap), found = self.job.head, self._found
+        (weight, _, scale, softcap), found = self.job.head[:4], self._found
         if tokens_own:
             owners, matrix, out = found.tokens, weight, self.out.hidden
         else:

@@ -12,7 +12,7 @@ from logitless.kernels.product import ROWS, through_cap
 from logitless.kernels.quantize import SIZE
 from logitless.loss.job import Job, Upstream
 from logitless.loss.screened.ledger import SMALLEST_SIZE, Ledger, open_ledger
-from logitless.loss.token_kernels import LABEL_LOGIT, STAT_COLUMNS, token_upstream
+from logitless.loss.token_kernels import ENTROPY, LABEL_LOGIT, MISS, STAT_COLUMNS, token_upstream, unpacked
 
 _TILES = tl.constexpr(16)
 
@@ -36,20 +36,22 @@ def _block(
     of_nll: tl.tensor,
     nll_stride: tl.tensor,
     of_lse: tl.tensor,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    of_entropy: tl.tensor,
+) -> tuple[tl.tensor, ...]:
+    """Some tokens, with the most that a unit of probability adds to their gradient, and its likely size."""
     slot = start + tl.arange(0, _TILES * ROWS)
     token = tl.load(tokens + slot, slot < slots, -1)
     t, live = tl.maximum(token, 0).to(tl.int64), token >= 0
-    lse, rate, at_label = token_upstream(t, stats, of_nll, nll_stride, of_lse)
-    at_label = tl.where(live, tl.abs(at_label), 0.0)
-    return (
-        slot,
-        t,
-        live,
-        tl.where(live, lse, 0.0),
-        tl.maximum(tl.where(live, tl.abs(rate), 0.0), at_label),
-        at_label,
-    )
+    lse, rate, tilt, at_label = token_upstream(t, stats, of_nll, nll_stride, of_lse, of_entropy)
+    signal, steepest = tl.abs(at_label), tl.abs(rate)
+    if of_entropy is not None:
+        row = stats + t * STAT_COLUMNS
+        # The entries that are drawn rather than certain lie about 12 nats below all but the label together.
+        surprise = 12 - tl.log(tl.maximum(tl.load(row + MISS), 1e-15))
+        steepest = tl.maximum(steepest, tl.abs(rate + tilt * surprise))
+        signal = tl.maximum(signal, tl.abs(tilt) * tl.minimum(tl.load(row + ENTROPY), 1.0) * 0.5)
+    signal = tl.where(live, signal, 0.0)
+    return slot, t, live, tl.where(live, lse, 0.0), tl.maximum(tl.where(live, steepest, 0.0), signal), signal
 
 
 @kernel("nll_stride", "blocks")
@@ -60,6 +62,7 @@ def _weigh(
     of_nll: tl.tensor,
     nll_stride: tl.tensor,
     of_lse: tl.tensor,
+    of_entropy: tl.tensor,
     token_facts: tl.tensor,
     references: tl.tensor,
     tail_errors: tl.tensor,
@@ -76,7 +79,9 @@ def _weigh(
 ) -> None:
     unit, squared_size, count, hashed = 1e-30, 0.0, 0, 0
     for start in range(0, slots, _TILES * ROWS):
-        slot, _t, live, lse, rate, _at_label = _block(start, tokens, slots, stats, of_nll, nll_stride, of_lse)
+        slot, _t, live, lse, rate, _signal = _block(
+            start, tokens, slots, stats, of_nll, nll_stride, of_lse, of_entropy
+        )
         size = tl.load(token_facts + slots * SIZE + slot, live, 0.0)
         unit = tl.maximum(unit, tl.max(rate))
         squared_size += tl.sum(size * size)
@@ -86,7 +91,9 @@ def _weigh(
 
     hidden_energy, hidden_variance, head_energy, head_variance = 0.0, 0.0, 0.0, 0.0
     for start in range(0, slots, _TILES * ROWS):
-        slot, t, live, lse, rate, at_label = _block(start, tokens, slots, stats, of_nll, nll_stride, of_lse)
+        slot, t, live, lse, rate, signal = _block(
+            start, tokens, slots, stats, of_nll, nll_stride, of_lse, of_entropy
+        )
         # A reference so low that this underflows has overflowed the tables, which then draw everything.
         gain = rate / unit * tl.maximum(tl.exp(tl.load(references + slot, live, 0.0) - lse), 1e-18)
         size = tl.maximum(
@@ -96,7 +103,7 @@ def _weigh(
         tl.store(of_tiles + tile, tl.max(tl.reshape(gain, (_TILES, ROWS)), 1), tile * ROWS < slots)
         tl.store(of_tokens + slot, gain * size, slot < slots)
 
-        signal = through_cap(at_label / unit, tl.load(stats + t * STAT_COLUMNS + LABEL_LOGIT), softcap)
+        signal = through_cap(signal / unit, tl.load(stats + t * STAT_COLUMNS + LABEL_LOGIT), softcap)
         error, label_size = (
             gain * tl.load(tail_errors + slot, live, 0.0),
             tl.load(label_sizes + slot, live, 0.0),
@@ -135,7 +142,7 @@ def weigh(
     seed = torch.empty(1, dtype=torch.int32, device=job.device)
     gains = Gains(empty(slots // ROWS.value), empty(slots), empty(blocks), seed, Ledger(job))
     _weigh[(1,)](
-        *(tokens, slots, stats, upstream.nll, upstream.nll.stride(0), upstream.lse, *per_token, repair),
+        *(tokens, slots, stats, *unpacked(upstream), *per_token, repair),
         *(SMALLEST_SIZE * job.needs.bias, job.head.softcap, blocks, *gains[:-1], gains.ledger.table),
         num_warps=16,
     )

@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_right
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -38,21 +38,28 @@ class Saved(NamedTuple):
     stats: Tensor
     found: Probe
     seen: Screened
-    references: Tensor
-    tail_errors: Tensor
-    label_sizes: Tensor
+    per_token: tuple[Tensor, ...]  # as `weigh` takes them
     repair: Tensor
     room: int
     forced: bool
 
 
-def gradients(saved: Saved, job: Job, grad: Tensor) -> Gradients | None:
-    """The gradients, or None where drawing cannot hold its error or would be slower than not."""
+class Declined(NamedTuple):
+    stats: Tensor | None  # forward's, if they are accurate enough for the dense engine's backward
+
+
+def gradients(saved: Saved, job: Job, grad: Any) -> Gradients | Declined:
+    """The gradients, unless drawing cannot hold its error or would be slower than not."""
     head, needs, found = job.head, job.needs, saved.found
     upstream = job.objective.upstream(saved.stats, job.tokens.labels, grad)
-    per_token = (saved.seen.token_facts, saved.references, saved.tail_errors, saved.label_sizes)
     gains = weigh(
-        job, found.tokens, saved.stats, upstream, per_token, saved.repair, found.entries.shape[0] // ROWS
+        job,
+        found.tokens,
+        saved.stats,
+        upstream,
+        saved.per_token,
+        saved.repair,
+        found.entries.shape[0] // ROWS,
     )
     out = Gradients(
         job.per_token(head.dim, head.weight.dtype) if needs.hidden else None,
@@ -70,18 +77,19 @@ def gradients(saved: Saved, job: Job, grad: Tensor) -> Gradients | None:
     for _ in range(2):
         readings = _attempt(saved, gains, sums, shares)
         if readings is None:
-            return None
+            break
         failed = {side: readings[side] for side in shares if not readings[side].within(_LIMIT)}
         if not failed:
             return out
         # Terms that cancel, as duplicate rows' do, leave a smaller gradient than was planned for.
         if not all(0 < reading.energy < reading.expected_energy for reading in failed.values()):
-            return None
+            break
         shares = {
             side: _AIM[side] ** 2 * reading.energy / reading.expected_energy
             for side, reading in failed.items()
         }
-    return None
+    readings = gains.ledger.read(gains.ledger.table.tolist())
+    return Declined(saved.stats if all(readings[side].inherits_within(_LIMIT) for side in shares) else None)
 
 
 def _attempt(saved: Saved, gains: Gains, sums: ListedSums, shares: dict[int, float]) -> list[Reading] | None:

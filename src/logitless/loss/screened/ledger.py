@@ -26,6 +26,10 @@ class Reading(NamedTuple):
     expected_energy: float
     variance: float
     energy: float
+    inherited_variance: float  # the part of `variance` that comes from the forward pass
+
+    def inherits_within(self, relative_error: float) -> bool:
+        return self.inherited_variance <= relative_error**2 * self.expected_energy
 
     def within(self, relative_error: float) -> bool:
         return self.variance <= relative_error**2 * self.energy
@@ -78,5 +82,6 @@ class Ledger:
             row[_ENERGY] = min(row[_ENERGY], of_bias) if self._needs.weight else of_bias
         # After a failed audit the tables of norms prove nothing.
         return [
-            Reading(row[0], row[1] + row[_VARIANCE], math.nan if repaired else row[_ENERGY]) for row in rows
+            Reading(row[0], row[1] + row[_VARIANCE], math.nan if repaired else row[_ENERGY], row[1])
+            for row in rows
         ]

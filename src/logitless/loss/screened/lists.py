@@ -43,7 +43,7 @@ class Budget(NamedTuple):
 
 
 class Threshold(NamedTuple):
-    """Instead of drawing, take every candidate from `first` on whose norm is above `cut`."""
+    """Instead of drawing, take every candidate from `first` on whose norm times its list's gain is above `cut`."""
 
     cut: float
     first: int
@@ -140,7 +140,7 @@ def _choose(
     c = tl.program_id(1) * _SEGMENT + word[:, None] * 32 + bit
     name, norm, weight = _weights(table, names, candidate_gain, list_gain, width, c)
     if threshold_from >= 0:
-        chosen = (norm > cut) & (c >= threshold_from) & (name >= 0)
+        chosen = (norm * tl.load(list_gain + line) > cut) & (c >= threshold_from) & (name >= 0)
     else:
         cut = _highest_cut(histograms, tl.load(energy) * share, fewest)
         chosen = weight > cut * uniform(tl.load(seed), line, c)

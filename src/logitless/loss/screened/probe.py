@@ -183,7 +183,7 @@ def _frames(
 
 def probe(job: Job) -> Probe:
     """Waits for the device once."""
-    (weight, bias, scale, softcap), (hidden, labels, ignore_index) = job.head, job.tokens
+    (weight, bias, scale, softcap), (hidden, labels, ignore_index) = job.head[:4], job.tokens[:3]
     (vocab, dim), total, device = weight.shape, labels.shape[0], job.device
     padded, block = round_up(vocab, ENTRY_PADDING), min(tiles_for(device).row_elements, 8192)
     tokens = torch.empty(total + ROWS.value, dtype=torch.int32, device=device)

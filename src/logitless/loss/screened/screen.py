@@ -27,7 +27,8 @@ class Screened(NamedTuple):
 
     by_entry: Tensor  # [token tiles, entries]: over a tile's 128 tokens
     by_token: Tensor | None  # [entry blocks, tokens]: over a block's 128 entries
-    tail: Tensor  # the sum of min(p, clip) over the entries that are not hot
+    # Over the entries that are not hot, the sum of min(p, clip) and, for entropy, of that times log2(p).
+    tail: Tensor
     token_facts: Tensor
     entry_facts: Tensor
 
@@ -71,6 +72,7 @@ def _screen(
     PERSISTENT: tl.constexpr,
     BAND: tl.constexpr,
     PTX: tl.constexpr,
+    ENTROPY: tl.constexpr,
 ) -> None:
     row_tiles, parts = tokens // ROWS, entries // COLS
     for work in tl.range(tl.program_id(0), row_tiles * parts, tl.num_programs(0), flatten=PERSISTENT):
@@ -100,7 +102,10 @@ def _screen(
             x = _rough_tanh(x * (scale / softcap) + (shift / softcap)[:, None], PTX)
             x = x * (softcap * LOG2E) - (reference * LOG2E)[:, None]
         p = tl.exp2(x)
-        tl.store(tails + part * tokens + (t - first_token), tl.sum(tl.minimum(p, clip), 1))
+        clipped, tail = tl.minimum(p, clip), tails + part * tokens * (1 + ENTROPY) + (t - first_token)
+        tl.store(tail, tl.sum(clipped, 1))
+        if ENTROPY:
+            tl.store(tail + tokens, tl.sum(clipped * tl.maximum(x, -200.0), 1))
         squares = p * p
         if by_token is not None:
             blocks = ((first_entry + part * COLS) // ROWS + tl.arange(0, COLS // ROWS)).to(tl.int64)
@@ -111,7 +116,8 @@ def _screen(
 
 
 def table_bytes(job: Job) -> int:
-    return ceil_div(job.count, ROWS.value) * round_up(job.head.vocab, ENTRY_PADDING) * (1 + job.needs.head)
+    """Counting both tables always keeps the slices, and so the results, the same without gradients."""
+    return ceil_div(job.count, ROWS.value) * round_up(job.head.vocab, ENTRY_PADDING) * 2
 
 
 def _even_spans(count: int, most: int, unit: int) -> list[range]:
@@ -125,8 +131,10 @@ def screen(job: Job, found: Probe, hot: int, reference: Tensor, clip: float, roo
     tile, dim = tiles.screen, round_up(job.head.dim, 16)
     tokens, entries = reference.shape[0], found.entries.shape[0]
     chunks = _even_spans(tokens, room * 2 // 3 // dim, ROWS.value)
-    chunk = len(chunks[0])
-    slices = _even_spans(entries, (room - chunk * dim) // (dim + 4 * chunk // tile.cols), ENTRY_PADDING)
+    chunk, planes = len(chunks[0]), 1 + job.asked.entropy
+    slices = _even_spans(
+        entries, (room - chunk * dim) // (dim + 4 * planes * chunk // tile.cols), ENTRY_PADDING
+    )
 
     hidden_mean, weight_mean, gain, inverse_gain = found.frames.unbind()
     token_frame = Frame(hidden_mean, inverse_gain, weight_mean, 1.0, 0.0)
@@ -148,7 +156,7 @@ def screen(job: Job, found: Probe, hot: int, reference: Tensor, clip: float, roo
                 quantize.quantize(
                     job.tokens.hidden, found.tokens, rows, token_frame, token_codes, token_facts
                 )
-            tails = reference.new_empty(len(columns) // tile.cols, len(rows))
+            tails = reference.new_empty(len(columns) // tile.cols, planes, len(rows))
             _screen[(tiles.programs(tile, len(rows) // ROWS.value * (len(columns) // tile.cols)),)](
                 operand(token_codes, ROWS.value, tile.step, tiles.copy_engine),
                 *(token_facts, rows.start, len(rows), tokens),
@@ -159,11 +167,12 @@ def screen(job: Job, found: Probe, hot: int, reference: Tensor, clip: float, roo
                 BAND=tile.band,
                 PERSISTENT=tile.resident > 0,
                 PTX=tiles.ptx,
+                ENTROPY=planes - 1,
                 **tile.options(),
             )
             tails = tails[max(0, hot - columns.start) // tile.cols :].sum(0)
             tail = tails if tail is None else tail.add_(tails)
         sums.append(tail)
     return Screened(
-        by_entry, by_token, sums[0] if len(sums) == 1 else torch.cat(sums), token_facts, entry_facts
+        by_entry, by_token, sums[0] if len(sums) == 1 else torch.cat(sums, 1), token_facts, entry_facts
     )  # type: ignore[arg-type]

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from logitless.kernels.launch import kernel
-from logitless.kernels.product import ROWS
+from logitless.kernels.product import LOG2E, ROWS
 from logitless.kernels.quantize import ENERGY, SIZE, STEP
 from logitless.kernels.softmax import NOTHING, log1p_exp_negative, log_sum_exp
 from logitless.loss.job import Job
@@ -16,7 +16,7 @@ from logitless.loss.screened import probe
 from logitless.loss.screened.lists import CERTAIN
 from logitless.loss.screened.probe import PROBED, Probe
 from logitless.loss.screened.screen import Screened
-from logitless.loss.token_kernels import LABEL_LOGIT, LSE, STAT_COLUMNS
+from logitless.loss.token_kernels import LABEL_LOGIT, LSE, STAT_COLUMNS, TOP_LOGIT, Partials
 
 STRATA = tl.constexpr(8)
 # The standard deviation of an int8 logit, for the worst pair, past which a large one could be missed.
@@ -92,7 +92,11 @@ def _close(
     hot_stats: tl.tensor,
     references: tl.tensor,
     partial_lse: tl.tensor,
+    partial_entropy: tl.tensor,
+    partial_top: tl.tensor,
+    partial_argmax: tl.tensor,
     row_stride: tl.tensor,
+    reaches: tl.tensor,
     tail_errors: tl.tensor,
     label_sizes: tl.tensor,
     all_entries: tl.tensor,
@@ -111,14 +115,29 @@ def _close(
     tl.store(label_sizes + slot, tl.load(entry_facts + all_entries * SIZE + position))
 
     reference = tl.load(references + slot)
-    label_share = tl.minimum(tl.exp(tl.load(hot_stats + t * STAT_COLUMNS + LABEL_LOGIT) - reference), clip)
-    tail = tl.maximum(tl.load(tails + slot) - tl.where(position >= hot, label_share, 0.0), 0.0)
+    log_label = tl.maximum(tl.load(hot_stats + t * STAT_COLUMNS + LABEL_LOGIT) - reference, -200.0)
+    label_share = tl.where(position >= hot, tl.minimum(tl.exp(log_label), clip), 0.0)
+    tail = tl.maximum(tl.load(tails + slot) - label_share, 0.0)
     facts = token_facts + slot
     noise = _noise(
         tl.load(facts + all_tokens * STEP), tl.load(facts + all_tokens * ENERGY), mean_entry, scale
     )
-    # Noise in a logit raises the mean of its exponential.
-    tl.store(partial_lse + (t + 1) * row_stride - 1, tl.log(tail) + reference - noise * noise / 2, live)
+    # Noise in a logit raises the mean of its exponential, and favours the logits that it raised.
+    at, log_tail = (t + 1) * row_stride - 1, tl.log(tail) - noise * noise / 2
+    tl.store(partial_lse + at, log_tail + reference, live)
+    if partial_entropy is not None:
+        mean = (tl.load(tails + all_tokens + slot) / LOG2E - label_share * log_label) / tail
+        tl.store(
+            partial_entropy + at, log_tail - tl.minimum(tl.maximum(mean, -100.0), 100.0) + noise * noise, live
+        )
+    reach = tl.full((), 1.0, tl.float32)
+    if partial_top is not None:
+        tl.store(partial_top + at, NOTHING, live)
+        tl.store(partial_argmax + at, 0.0, live)
+        # Whatever might beat a token's best hot entry must be computed exactly, even if below the clip.
+        rival = tl.load(hot_stats + t * STAT_COLUMNS + TOP_LOGIT) - reference - 6 * noise
+        reach = tl.max(tl.where(live, tl.minimum(tl.maximum(clip * tl.exp(-rival), 1.0), 1e15), 1.0))
+    tl.store(reaches + tile, reach)
     # Errors are independent between entries of at most `clip`, but for a small share in common.
     tl.store(tail_errors + slot, noise * (tl.sqrt(tail * tl.minimum(tail, clip)) + tail * 0.1))
 
@@ -131,23 +150,25 @@ def close(
     hot_stats: Tensor,
     references: Tensor,
     clip: float,
-    partial_lse: Tensor,
-) -> tuple[Tensor, Tensor]:
-    """Put the tail in the last column of `partial_lse`, and make the labels certain in the tables.
+    partials: Partials,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Put the tail in the last column of `partials`, and make the labels certain in the tables.
 
-    Returns each token's likely error in the tail, and the size of its label's row.
+    Returns how far below the clip each tile must look, each token's likely error in the tail, and the
+    size of its label's row.
     """
     entries = found.entries.shape[0]
     padding = entries - job.head.vocab
     order = torch.arange(entries, device=job.device)
     positions = torch.empty_like(order).scatter_(0, found.entries.long().add_(padding), order)
     tail_errors, label_sizes = torch.empty_like(references), torch.empty_like(references)
-    _close[(seen.by_entry.shape[0],)](
+    reaches = references.new_empty(seen.by_entry.shape[0])
+    _close[reaches.shape](
         *(*seen, seen.entry_facts.mean(1), found.tokens, job.tokens.labels, positions, padding),
-        *(hot_stats, references, partial_lse, partial_lse.stride(0), tail_errors, label_sizes),
+        *(hot_stats, references, *partials[:4], partials.lse.stride(0), reaches, tail_errors, label_sizes),
         *(entries, hot, clip, job.head.scale),
     )
-    return tail_errors, label_sizes
+    return reaches, tail_errors, label_sizes
 
 
 @kernel("row_stride", "tiles", "capacity", "first_cold", "all_pieces")
