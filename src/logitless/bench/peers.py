@@ -1,7 +1,8 @@
-"""Other implementations of the mean loss. Each is made only if it is installed and can take the inputs."""
+"""Other implementations of the benchmarks' tasks. Each is imported only when it is asked for."""
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,76 +10,92 @@ from torch import Tensor
 
 from logitless.bench.heads import Sample
 
-Loss = Callable[[], Tensor]
+Scalar = Callable[[Sample], Tensor]
+Peers = dict[str, Callable[[], Scalar]]
+NAMES = ("stock", "compile", "torch-fused", "liger", "liger-32", "cce", "trl")
 
 
 class Unfit(Exception):
     """A peer cannot serve these inputs."""
 
 
-def _stock_loss(sample: Sample, softcap: float | None) -> Tensor:
-    logits = F.linear(sample.hidden, sample.weight, sample.bias)
-    if softcap is not None:
-        logits = softcap * torch.tanh(logits / softcap)
-    return F.cross_entropy(logits.float(), sample.labels)
+def _require(condition: bool, otherwise: str) -> None:
+    if not condition:
+        raise Unfit(otherwise)
 
 
-def _stock(sample: Sample, softcap: float | None) -> Loss:
-    return partial(_stock_loss, sample, softcap)
-
-
-def _compiled(sample: Sample, softcap: float | None) -> Loss:
+def compiled(function: Scalar) -> Scalar:
     torch.compiler.reset()  # or, after several shapes, it would stop compiling
-    return partial(torch.compile(_stock_loss, dynamic=False), sample, softcap)
+    return torch.compile(function, dynamic=False)
 
 
-def _torch_fused(sample: Sample, softcap: float | None) -> Loss:
-    if softcap is not None or not hasattr(F, "linear_cross_entropy"):
-        raise Unfit("needs torch 2.13, and has no soft cap")
-    options = torch.nn.LinearCrossEntropyOptions()  # type: ignore[attr-defined]
-    return partial(F.linear_cross_entropy, *sample[:3], linear_bias=sample.bias, options=options)
+def of_loss(sample: Sample, softcap: float | None) -> Peers:
+    def stock(x: Sample) -> Tensor:
+        logits = F.linear(x.hidden, x.weight, x.bias)
+        if softcap is not None:
+            logits = softcap * torch.tanh(logits / softcap)
+        return F.cross_entropy(logits.float(), x.labels)
+
+    def torch_fused() -> Scalar:
+        _require(softcap is None and hasattr(F, "linear_cross_entropy"), "needs torch 2.13 and no soft cap")
+        options = torch.nn.LinearCrossEntropyOptions()  # type: ignore[attr-defined]
+        return lambda x: F.linear_cross_entropy(*x[:3], linear_bias=x.bias, options=options)
+
+    def liger(*tuning: Any) -> Scalar:
+        _require(sample.hidden.is_cuda, "needs a GPU")
+        from liger_kernel.ops.fused_linear_cross_entropy import LigerFusedLinearCrossEntropyFunction as Liger
+
+        return lambda x: Liger.apply(*x, None, -100, 0.0, 0.0, "mean", softcap, *tuning)[0]
+
+    def cut_cross_entropy() -> Scalar:
+        _require(sample.hidden.is_cuda, "needs a GPU")
+        _require(sample.bias is None and sample.hidden.element_size() == 2, "needs 16 bits and no bias")
+        from cut_cross_entropy import linear_cross_entropy
+
+        return lambda x: linear_cross_entropy(*x[:3], softcap=softcap)
+
+    return {
+        "stock": lambda: stock,
+        "compile": partial(compiled, stock),
+        "torch-fused": torch_fused,
+        "liger": liger,
+        "liger-32": partial(liger, False, None, False, False, False, None, None, 32),  # chunk_mem_const
+        "cce": cut_cross_entropy,
+        "trl": partial(_trl_head, sample, softcap, (), lambda results, _: -results[0].mean()),
+    }
 
 
-def _needs_gpu(sample: Sample) -> None:
-    if not sample.hidden.is_cuda:
-        raise Unfit("needs a GPU")
+def of_log_probs(sample: Sample, softcap: float | None, weighted: Callable[[Any, Any], Tensor]) -> Peers:
+    return {"trl": partial(_trl_head, sample, softcap, ("entropy",), weighted)}
 
 
-def _liger(chunk_memory: int | None, sample: Sample, softcap: float | None) -> Loss:
-    _needs_gpu(sample)
-    from liger_kernel.ops.fused_linear_cross_entropy import LigerFusedLinearCrossEntropyFunction as Function
-
-    arguments = (*sample, None, -100, 0.0, 0.0, "mean", softcap)
-    tuning = () if chunk_memory is None else (False, None, False, False, False, None, None, chunk_memory)
-    return lambda: Function.apply(*arguments, *tuning)[0]
-
-
-def _cut_cross_entropy(sample: Sample, softcap: float | None) -> Loss:
-    _needs_gpu(sample)
-    from cut_cross_entropy import linear_cross_entropy
-
-    if sample.bias is not None or sample.hidden.dtype == torch.float32:
-        raise Unfit("takes neither a bias nor float32")
-    return partial(linear_cross_entropy, *sample[:3], softcap=softcap)
-
-
-def _trl(sample: Sample, softcap: float | None) -> Loss:
+def _trl_head(
+    sample: Sample, softcap: float | None, outputs: tuple[str, ...], reduce: Callable[[Any, Any], Tensor]
+) -> Scalar:
     from trl.kernels import ChunkedLogProbFunction
 
-    def loss() -> Tensor:
-        counted = sample.labels != -100
-        arguments = (sample.hidden[counted], sample.weight, sample.bias, sample.labels[counted])
-        return -ChunkedLogProbFunction.apply(*arguments, 1.0, 32768, softcap, 1.0, ())[0].mean()
+    counted = sample.labels != -100
+    span = slice(None) if counted.all() else counted
 
-    return loss
+    def run(x: Sample) -> Tensor:
+        arguments = (x.hidden[span], x.weight, x.bias, x.labels[span])
+        return reduce(ChunkedLogProbFunction.apply(*arguments, 1.0, 32768, softcap, 1.0, outputs), span)
+
+    return run
 
 
-LOSS_PEERS: dict[str, Callable[[Sample, float | None], Loss]] = {
-    "stock": _stock,
-    "compile": _compiled,
-    "torch-fused": _torch_fused,
-    "liger": partial(_liger, None),
-    "liger-32": partial(_liger, 32),
-    "cce": _cut_cross_entropy,
-    "trl": _trl,
-}
+def of_divergence(teacher: Sample, softcap: float | None, beta: float) -> Peers:
+    def liger() -> Scalar:
+        _require(teacher.hidden.is_cuda, "needs a GPU")
+        _require(teacher.bias is None and softcap is None, "has no bias or soft cap")
+        from liger_kernel.ops.fused_linear_jsd import LigerFusedLinearJSDFunction
+
+        return lambda x: LigerFusedLinearJSDFunction.apply(*x[:2], *teacher[:2], None, beta)
+
+    def trl() -> Scalar:
+        from trl.kernels.chunked_divergence import ChunkedDivergenceFunction
+
+        rest = (*teacher[:2], teacher.bias, beta, 1.0, 1.0, softcap, 1.0, softcap)
+        return lambda x: ChunkedDivergenceFunction.apply(*x[:2], x.bias, *rest)[0].mean()
+
+    return {"liger": liger, "trl": trl}

@@ -2,12 +2,13 @@
 
 import argparse
 import json
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
-from logitless.bench import heads, loss
-from logitless.bench.peers import LOSS_PEERS
+from logitless.bench import heads, peers, tasks
+from logitless.bench.measure import Row, measure
 from logitless.bench.text import read_text
 from logitless.cli.compare import DEFAULT_MODEL
 from logitless.cli.options import add_device, chosen_device
@@ -20,7 +21,30 @@ _FEW_TOKENS = 1024
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     ops = parser.add_subparsers(required=True, metavar="OP")
-    op = ops.add_parser("loss", help="linear_cross_entropy, forward and backward")
+    loss = _add_op(ops.add_parser("loss", help="linear_cross_entropy"), tasks.loss, "method")
+    log_probs = _add_op(
+        ops.add_parser("log-probs", help="linear_log_probs with entropy"),
+        tasks.log_probs,
+        "method",
+        "entropy_weight",
+    )
+    for op in (loss, log_probs):
+        op.add_argument("--ignore", type=_share, metavar="SHARE", help="ignore this share of the labels")
+        op.add_argument("--method", choices=METHODS, default="auto")
+    log_probs.add_argument(
+        "--entropy-weight", type=float, default=0.0, help="(default: entropy is only read)"
+    )
+    divergence = _add_op(
+        ops.add_parser("divergence", help="linear_divergence"), tasks.divergence, "beta", "reduction"
+    )
+    divergence.add_argument("--beta", type=float, default=0.0)
+    divergence.add_argument("--reduction", choices=["none", "mean"], default="none")
+
+
+def _add_op(
+    op: argparse.ArgumentParser, task: Callable[..., tasks.Task], *own: str
+) -> argparse.ArgumentParser:
+    op.set_defaults(task=task, options=("softcap", "workspace_mib", *own), ignore=0.0)
     source = op.add_mutually_exclusive_group().add_argument
     source("--model", default=DEFAULT_MODEL, help="capture this model's head (default: %(default)s)")
     source("--head", type=Path, metavar="FILE", help="read a head that --save-head wrote")
@@ -30,15 +54,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--save-head", type=Path, metavar="FILE", help="write the captured head, as safetensors")
     add("--shape", type=_shape, nargs="+", metavar="TOKENSxDIMxVOCAB", help="lift the head to these shapes")
     add("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
-    add("--frozen", action="store_true", help="no gradient for the head")
+    only = op.add_mutually_exclusive_group().add_argument
+    only("--frozen", action="store_true", help="no gradient for the head")
+    only("--no-grad", action="store_true", help="forward alone")
     add("--softcap", type=float)
-    add("--ignore", type=_share, default=0.0, metavar="SHARE", help="ignore this share of the labels")
-    add("--method", choices=METHODS, default="auto")
     add("--workspace-mib", type=float)
-    add("--peers", nargs="*", choices=list(LOSS_PEERS), help="(default: all; on a CPU, all but compile)")
+    add("--peers", nargs="*", choices=peers.NAMES, help="(default: all; on a CPU, all but compile)")
     add("--seconds", type=float, default=1.0, help="time to spend on each (default: %(default)s)")
     add("--json", action="store_true")
     add_device(op)
+    return op
 
 
 def run(args: argparse.Namespace) -> int:
@@ -46,26 +71,32 @@ def run(args: argparse.Namespace) -> int:
     if args.flat and not args.shape:
         raise ValueError("--flat needs --shape")
     real = None if args.flat else _real_head(args, device)
-    peers = args.peers
-    if peers is None:
-        peers = [name for name in LOSS_PEERS if name != "compile" or device.type == "cuda"]
-    options = {"softcap": args.softcap, "method": args.method, "workspace_mib": args.workspace_mib}
+    names = args.peers
+    if names is None:
+        names = [name for name in peers.NAMES if name != "compile" or device.type == "cuda"]
+    options = {name: getattr(args, name) for name in args.options}
+    gradients = 0 if args.no_grad else 1 if args.frozen else 2
+    state = ("forward alone", "frozen", "trained")[gradients]
     if not args.json:
         print_environment(device)
     results = []
     for shape in args.shape or [None]:
         sample = heads.flat(*shape, device) if real is None else heads.lift(real, *shape) if shape else real
         sample = _ignoring(sample.to(device, getattr(torch, args.dtype)), args.ignore)
-        rows = loss.measure(sample, frozen=args.frozen, peers=peers, seconds=args.seconds, **options)
+        rows = measure(args.task(sample, **options), sample, gradients, names, args.seconds)
         inputs = "flat" if real is None else "real" if sample.weight.shape == real.weight.shape else "lifted"
         sizes = [*sample.hidden.shape, len(sample.weight)]
         results.append({"shape": sizes, "inputs": inputs, "rows": [row._asdict() for row in rows]})
         if not args.json:
-            state = "frozen" if args.frozen else "trained"
             print(f"\n{'x'.join(map(str, sizes))}, {args.dtype}, {inputs} head, {state}")
             _print_rows(rows)
     if args.json:
-        settings = options | {"dtype": args.dtype, "frozen": args.frozen, "ignore": args.ignore}
+        settings = options | {
+            "dtype": args.dtype,
+            "frozen": args.frozen,
+            "no_grad": args.no_grad,
+            "ignore": args.ignore,
+        }
         print(
             json.dumps(
                 {"environment": environment(device), "settings": settings, "results": results}, indent=1
@@ -108,7 +139,7 @@ def _ignoring(sample: heads.Sample, share: float) -> heads.Sample:
     return sample._replace(labels=sample.labels.masked_fill(position < share * 256, -100))
 
 
-def _print_rows(rows: list[loss.Row]) -> None:
+def _print_rows(rows: list[Row]) -> None:
     def cell(value: float | None, form: str) -> str:
         return "-" if value is None else format(value, form)
 

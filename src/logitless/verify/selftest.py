@@ -47,9 +47,7 @@ def first_use(
             reason = _obstacles[key] = _failure(partial(test, path, variant))
             if reason is not None and reason not in _warned:
                 _warned.add(reason)
-                warnings.warn(
-                    f"logitless: the {path} Triton path is off, so a slower one runs: {reason}", stacklevel=2
-                )
+                warnings.warn(f"logitless: the {path} Triton path is off: {reason}", stacklevel=2)
         return _obstacles[key]
 
 

@@ -43,7 +43,7 @@ class Budget(NamedTuple):
 
 
 class Threshold(NamedTuple):
-    """Instead of drawing, take every candidate from `first` on whose norm times its list's gain is above `cut`."""
+    """No draws: every candidate from `first` on whose norm times its list's gain is above `cut`."""
 
     cut: float
     first: int
