@@ -3,11 +3,22 @@
 The interpreter holds bfloat16 as raw 16-bit integers, and multiplies, adds and truncates those as they are.
 """
 
+import contextlib
+import dataclasses
+import functools
+import importlib
+import pkgutil
+from unittest import mock
+
 import numpy as np
 import torch
 import triton.language as tl
 from triton.runtime import interpreter
-from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
+
+import logitless
+from logitless import head
+from logitless.kernels import support
 
 
 def _is_bfloat16(handle):
@@ -20,6 +31,7 @@ def _as_float32(handle):
     return TensorHandle(np.left_shift(handle.data.astype(np.uint32), 16).view(np.float32), tl.float32)
 
 
+@functools.cache
 def repair():
     stock_cast, stock_dot = InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot
     stock_patch = interpreter._patch_lang_tensor
@@ -28,8 +40,10 @@ def repair():
         source = _as_float32(source)
         if dtype.scalar != tl.bfloat16:
             return stock_cast(builder, source, dtype)
-        nearest = torch.from_numpy(np.array(source.data, dtype=np.float32)).bfloat16()
-        return TensorHandle(nearest.view(torch.uint16).numpy(), tl.bfloat16)
+        wide = np.array(source.data, dtype=np.float32)
+        bits = wide.view(np.uint32)
+        nearest = np.where(np.isnan(wide), 0x7FFF, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)
+        return TensorHandle(nearest.astype(np.uint16), tl.bfloat16)
 
     def dot(builder, a, b, total, *options):
         # NumPy has no fast product for integers or float16; float64 holds int8 sums exactly.
@@ -46,9 +60,58 @@ def repair():
 
     InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot = cast, dot
     interpreter._patch_lang_tensor = patch_tensor
+    _hasten()
+
+
+def _hasten():
+    """Drop two chores that take half of the interpreter's time and change no result."""
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    stock_run, stock_call, prepared = InterpretedFunction.run, InterpretedFunction.__call__, set()
+
+    def run(kernel, *arguments, **keywords):
+        prepared.clear()
+        return stock_run(kernel, *arguments, **keywords)
+
+    def call(function, *arguments, **keywords):
+        # Stock patches the language again for every device function; once a module and launch is enough.
+        if function.fn.__module__ in prepared:
+            return function.rewrite()(*arguments, **keywords)
+        prepared.add(function.fn.__module__)
+        return stock_call(function, *arguments, **keywords)
+
+    InterpretedFunction.run, InterpretedFunction.__call__ = run, call
+
+
+def _widened(tensor):
+    tensor = tensor.detach()
+    if tensor.dtype != torch.bfloat16:
+        return tensor.numpy().astype(np.float32)
+    return _as_float32(TensorHandle(tensor.view(torch.uint16).numpy(), tl.bfloat16)).data
 
 
 def unrounded_product(a, b, add_to=None):
-    """`logitless.head.product32` as CUDA computes it."""
-    product = a.float() @ b.float()
-    return product if add_to is None else add_to.add_(product)
+    """`logitless.head.product32` as CUDA computes it. NumPy holds the copies that CUDA would not make."""
+    product = torch.from_numpy(_widened(a) @ _widened(b))
+    return product.clone() if add_to is None else add_to.add_(product)
+
+
+@contextlib.contextmanager
+def serving_cpu():
+    """Let the Triton engines take CPU tensors."""
+    repair()
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(support, "DEVICE_TYPES", {*support.DEVICE_TYPES, "cpu"}))
+        stack.enter_context(np.errstate(all="ignore"))  # a GPU overflows in silence
+        for module in (head, *op_modules()):
+            if hasattr(module, "product32"):
+                stack.enter_context(mock.patch.object(module, "product32", unrounded_product))
+        yield
+
+
+@functools.cache
+def op_modules():
+    """Every module that may hold or launch a kernel."""
+    names = [found.name for found in pkgutil.walk_packages(logitless.__path__, "logitless.")]
+    others = ("__main__", "bench", "cli", "head", "integrations")
+    return [importlib.import_module(name) for name in names if name.split(".")[1] not in others]

@@ -1,0 +1,65 @@
+"""Markers, and the fixtures that choose an engine. Without one, a CPU takes the portable path."""
+
+import os
+
+import pytest
+import torch
+from machine import GPU
+
+if not GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+pytest.register_assert_rewrite("judging")
+
+MARKERS = {
+    "gpu": "needs a CUDA GPU, and is skipped without one",
+    "hub": "downloads a model from the Hugging Face Hub",
+    "cpu_bound": "gains nothing from a GPU: compiles ahead of time, or starts CPU ranks",
+    "rare_build": "on a GPU, compiles kernels that few other tests share",
+}
+
+
+def pytest_configure(config):
+    for name, meaning in MARKERS.items():
+        config.addinivalue_line("markers", f"{name}: {meaning}")
+    config.addinivalue_line("filterwarnings", "error:logitless. the .* Triton path is off")
+    config.addinivalue_line("filterwarnings", "ignore::RuntimeWarning:triton.runtime.interpreter")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not GPU:
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+
+
+@pytest.fixture
+def gated_kernels(monkeypatch):
+    """The Triton engines serve once they pass their self-tests: compiled on a GPU, interpreted without."""
+    pytest.importorskip("triton")
+    monkeypatch.delenv("LOGITLESS", raising=False)
+    if GPU:
+        yield
+        return
+    import interpreter
+
+    with interpreter.serving_cpu():
+        yield
+
+
+@pytest.fixture
+def kernels(gated_kernels, monkeypatch):
+    """The same, except that the interpreter is spared the self-tests, which have tests of their own."""
+    if not GPU:
+        monkeypatch.setattr("logitless.loss.selftest.first_use", lambda *_: None)
+
+
+@pytest.fixture(params=["portable", "dense", "screened"])
+def engine(request, monkeypatch):
+    """The name of an engine that is ready to serve."""
+    if request.param == "portable":
+        monkeypatch.setenv("LOGITLESS", "0")
+    else:
+        request.getfixturevalue("kernels")
+    return request.param
