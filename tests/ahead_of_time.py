@@ -1,6 +1,6 @@
 """Compiles kernels for GPUs that are not there.
 
-`recording` notes each launch in the interpreter. The compiler cannot share a process with the interpreter,
+`recording` notes each launch. The compiler cannot share a process with the interpreter,
 so this file, run as a script, reads those launches as JSON and prints each build's resources.
 """
 
@@ -11,12 +11,15 @@ import re
 import subprocess
 import sys
 import tempfile
+from unittest import mock
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.tools.tensor_descriptor import TensorDescriptor
+
+from logitless.kernels.launch import Kernel
 
 _TYPES = {
     torch.bfloat16: "bf16",
@@ -46,32 +49,34 @@ def _described(value):
 
 @contextlib.contextmanager
 def recording():
-    from triton.runtime.interpreter import InterpretedFunction
+    """Collect one description for each distinct build that the launches in this context need."""
+    launches, stock_launch = [], Kernel._launch
 
-    launches, stock_run = [], InterpretedFunction.run
-
-    def run(kernel, *arguments, grid, warmup, **keywords):
-        given = dict(zip(kernel.arg_names, arguments, strict=False)) | keywords
-        unspecialized = kernel.kwargs.get("do_not_specialize") or ()
-        launch = {"module": kernel.fn.__module__, "name": kernel.fn.__name__, "arguments": {}, "options": {}}
+    def noted(kernel, grid, *arguments, **keywords):
+        function = kernel.function
+        given = dict(zip(function.arg_names, arguments, strict=False)) | keywords
+        unspecialized = getattr(function, "kwargs", vars(function))["do_not_specialize"]
+        launch = {
+            "module": function.fn.__module__,
+            "name": function.fn.__name__,
+            "arguments": {},
+            "options": {},
+        }
         for name, value in given.items():
-            if name not in kernel.arg_names:
+            if name not in function.arg_names:
                 launch["options"][name] = value
             elif name.isupper():
-                launch["arguments"][name] = ("constexpr", value)
+                launch["arguments"][name] = ("constexpr", getattr(value, "value", value))
             else:
                 kind, hint = _described(value)
                 hint = 0 if name in unspecialized else hint
                 launch["arguments"][name] = ("constexpr", 1) if hint == 1 else (kind, hint)
         if launch not in launches:
             launches.append(launch)
-        return stock_run(kernel, *arguments, grid=grid, warmup=warmup, **keywords)
+        return stock_launch(kernel, grid, *arguments, **keywords)
 
-    InterpretedFunction.run = run
-    try:
+    with mock.patch.object(Kernel, "_launch", noted):
         yield launches
-    finally:
-        InterpretedFunction.run = stock_run
 
 
 def build(launch, architecture):

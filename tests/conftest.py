@@ -9,14 +9,15 @@ from machine import GPU
 if not GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
 if "PYTEST_XDIST_WORKER" in os.environ:
-    torch.set_num_threads(1)
+    torch.set_num_threads(1)  # pools in every worker would swamp the cores
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
 pytest.register_assert_rewrite("judging")
 
 MARKERS = {
     "gpu": "needs a CUDA GPU, and is skipped without one",
     "hub": "downloads a model from the Hugging Face Hub",
-    "cpu_bound": "gains nothing from a GPU: compiles ahead of time, or starts CPU ranks",
+    "cpu_bound": "starts processes that gain nothing from a GPU",
     "rare_build": "on a GPU, compiles kernels that few other tests share",
 }
 

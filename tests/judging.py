@@ -14,6 +14,7 @@ from logitless.verify.rule import SCREENED_GRADIENT_ERROR, compare
 
 DIFFERENTIABLE = ("hidden", "weight", "bias", "features", "up")
 _ENGINE_OPTIONS = ("method", "workspace_mib")
+_LABEL_OPTIONS = ("labels", "ignore_index", "shift", "entropy")
 
 
 def on_engines(*names):
@@ -136,8 +137,20 @@ def assert_faithful(ours, problem, *, screened=False, mathematics=reference.cros
             # Stock's errors may cancel in one number by luck, so it is held to their size per token.
             each = [call(mathematics, p | {"reduction": "none"})[name] for p in (stock_problem, true_problem)]
             limit = compare(each[0], *each).bound
-        if name != "argmax":
+        if name == "argmax":
+            _assert_likeliest(result, stock[name], truth[name], true_problem)
+        else:
             assert_passes(name, result, stock[name], truth[name], limit=limit)
+
+
+def _assert_likeliest(ours, stock, truth, problem):
+    """An argmax may differ from the truth only between logits that stock's rounding could swap."""
+    assert torch.equal(ours < 0, truth < 0)
+    arguments = {name: value for name, value in problem.items() if name not in _LABEL_OPTIONS}
+    logits = call(reference.logits, arguments)["loss"][..., : ours.shape[-1], :]
+    chosen, by_stock, best = (logits.gather(-1, ids.clamp(min=0)[..., None]) for ids in (ours, stock, truth))
+    assert (best - chosen <= (2**-7 * best.abs()).maximum(best - by_stock)).all()
+    assert (ours != truth).sum() <= 2 + 2 * (stock != truth).sum()
 
 
 def check(engine, problem, *, op="cross_entropy", served_by=None, **backward):

@@ -40,6 +40,20 @@ def class_weighted(problem):
     return problem | {"class_weight": normal(len(problem["weight"]), seed=6).abs() + 0.1}
 
 
+def adapted(problem, rank=16):
+    """With a low-rank term, as LoRA adds."""
+    hidden, weight = problem["hidden"], problem["weight"]
+    features = normal(*hidden.shape[:-1], rank, seed=8, dtype=hidden.dtype)
+    return problem | {"features": features, "up": normal(len(weight), rank, seed=9, dtype=weight.dtype) / 4}
+
+
+def taught(problem, dim=48):
+    """With a narrower teacher that half agrees with the student, in place of the labels."""
+    student = {name: value for name, value in problem.items() if name != "labels"}
+    narrow = {name: problem[name][..., :dim].contiguous() for name in ("hidden", "weight")}
+    return student | {f"teacher_{name}": tensor for name, tensor in narrow.items()}
+
+
 def masked(problem):
     """With a bias of minus infinity on a third of the entries, whole tiles among them, but on no label."""
     bias = biased(problem)["bias"]
