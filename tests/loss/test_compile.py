@@ -7,7 +7,6 @@ import torch
 from judging import assert_faithful, assert_same_bits, call, method_of, on_engines, outcome, trainable
 from machine import GPU
 from problems import batched, biased, class_weighted, ignoring, peaked
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from logitless import linear_cross_entropy
@@ -19,8 +18,6 @@ BACKEND = "inductor" if GPU else "aot_eager"
 @pytest.fixture(autouse=True)
 def fresh_compiler():
     torch.compiler.reset()
-    with torch._inductor.config.patch(compile_threads=1):  # a pool for each test worker would swamp the cores
-        yield
 
 
 def test_a_full_graph_changes_no_bit(engine):
@@ -44,13 +41,12 @@ def test_a_full_graph_with_all_options_and_a_frozen_head(engine):
 
 @on_engines("dense")
 def test_one_dynamic_graph_serves_every_length(engine):
-    counter = CompileCounterWithBackend(BACKEND)
-    compiled = torch.compile(linear_cross_entropy, fullgraph=True, dynamic=True, backend=counter)
+    compiled = torch.compile(linear_cross_entropy, fullgraph=True, dynamic=True, backend=BACKEND)
     for length in (20, 33, 70):
         problem = batched(peaked(2 * length), 2) | {"shift": 1, "reduction": "none"}
         problem["labels"] = problem["labels"].clone()
-        assert_same_bits(outcome(compiled, problem), outcome(linear_cross_entropy, problem))
-    assert counter.frame_count == 1
+        with torch.compiler.set_stance("default" if length == 20 else "fail_on_recompile"):
+            assert_same_bits(outcome(compiled, problem), outcome(linear_cross_entropy, problem))
 
 
 class OurCalls(TorchDispatchMode):

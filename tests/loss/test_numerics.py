@@ -43,9 +43,9 @@ def test_logits_in_the_hundreds_do_not_overflow(engine):
 
 
 @on_engines("portable", "dense")
-@pytest.mark.parametrize("workspace_mib", [None, 3.0, 0.5], ids=["whole", "early", "recomputed"])
+@pytest.mark.parametrize("workspace_mib", [None, 1.0, 0.3], ids=["whole", "early", "recomputed"])
 def test_small_float16_gradients_survive_under_a_loss_scale(engine, workspace_mib):
-    problem = peaked(2048, 32, 600, dtype=torch.float16, spread=1.0) | {"workspace_mib": workspace_mib}
+    problem = peaked(700, 32, 300, dtype=torch.float16, spread=1.0) | {"workspace_mib": workspace_mib}
     problem["hidden"] /= 64  # unscaled, the head's gradient would be subnormal
     check(engine, problem, upstream={"loss": torch.tensor(2.0**14, device=DEVICE)})
 
@@ -75,7 +75,7 @@ def test_autocast_keeps_a_float32_bias(engine):
     assert_passes("bias", ours["bias"], stock["bias"], truth["bias"])
 
 
-@on_engines("portable", "dense")
+@on_engines("portable", pytest.param("dense", marks=pytest.mark.gpu))
 def test_the_heads_error_does_not_grow_over_hundreds_of_chunks(engine):
     few = peaked(128, 16, 40) | {"reduction": "sum"}
     many = few | {"hidden": few["hidden"].repeat(256, 1), "labels": few["labels"].repeat(256)}

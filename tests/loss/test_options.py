@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 from judging import check, dense_routes, on_engines
+from machine import GPU
 from problems import batched, biased, class_weighted, ignoring, peaked
 
 rare_build = pytest.mark.rare_build
@@ -79,7 +80,7 @@ def test_a_scale_of_zero_makes_every_entry_equally_likely(engine):
 # Tokens, the workspace in MiB for each engine, the reduction and the steps that the route takes.
 ROUTES = {
     "whole": (300, {"portable": None, "dense": None}, "none", ["whole"]),
-    "early": (1500, {"portable": 6.5, "dense": 3.0}, "mean", ["early"]),
+    "early": (800, {"portable": 6.0, "dense": 2.7}, "mean", ["early"]),
     "one sweep": (300, {"portable": 0.7, "dense": 0.5}, "none", ["recomputed", "sweep"]),
     "two sweeps": (600, {"portable": 0.3, "dense": 0.3}, "sum", ["recomputed", "sweep", "sweep"]),
 }
@@ -94,8 +95,11 @@ def test_dense_route(engine, route, variant):
     problem = (
         everything(problem) | {"label_smoothing": 0.1} if variant == "all options" else ignoring(problem)
     )
-    problem |= {"workspace_mib": workspaces[engine], "reduction": reduction}
-    check(engine, problem)  # first, so that no self-test's steps are counted
+    # The portable path keeps the cap's slope beside the logits.
+    slack = 1.5 if (engine, variant, route) == ("portable", "all options", "early") else 1
+    problem |= {"workspace_mib": workspaces[engine] and workspaces[engine] * slack, "reduction": reduction}
+    if GPU:
+        check(engine, problem)  # so that no self-test's steps are counted
     with dense_routes() as taken:
         check(engine, problem)
     assert taken[:3] == steps

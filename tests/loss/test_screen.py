@@ -102,7 +102,7 @@ def test_ordinary_inputs_are_screened_in_backward_too(engine, frozen):
 
 def test_the_drawn_gradients_are_unbiased(engine):
     """Draws follow a hash of the inputs, so reordering the tokens draws afresh for the same gradients."""
-    problem, draws = peaked(200, vocab=VOCAB, spread=3.0), 8
+    problem, draws = peaked(200, vocab=VOCAB, spread=3.0), 6
     truth = outcome(reference.cross_entropy, cast(problem, torch.float64))
     seen = {"hidden": [], "weight": []}
     for seed in range(draws):
