@@ -6,6 +6,7 @@ The interpreter holds bfloat16 as raw 16-bit integers, and multiplies, adds and 
 import contextlib
 import dataclasses
 import functools
+import gc
 import importlib
 import pkgutil
 from unittest import mock
@@ -61,6 +62,7 @@ def repair():
     InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot = cast, dot
     interpreter._patch_lang_tensor = patch_tensor
     _hasten()
+    _free_arguments_promptly()
 
 
 def _hasten():
@@ -83,6 +85,21 @@ def _hasten():
     InterpretedFunction.run, InterpretedFunction.__call__ = run, call
 
 
+def _free_arguments_promptly():
+    """A launch leaves its tensors in a reference cycle, which would count towards peak memory."""
+    stock_run = InterpretedFunction.run
+
+    def run(*arguments, **keywords):
+        gc.disable()  # so that the cycle stays in the youngest generation, which is quick to collect
+        try:
+            return stock_run(*arguments, **keywords)
+        finally:
+            gc.collect(0)
+            gc.enable()
+
+    InterpretedFunction.run = run
+
+
 def _widened(tensor):
     tensor = tensor.detach()
     if tensor.dtype != torch.bfloat16:
@@ -92,7 +109,8 @@ def _widened(tensor):
 
 def unrounded_product(a, b, add_to=None):
     """`logitless.head.product32` as CUDA computes it. NumPy holds the copies that CUDA would not make."""
-    product = torch.from_numpy(_widened(a) @ _widened(b))
+    with np.errstate(all="ignore"):  # a GPU overflows in silence
+        product = torch.from_numpy(_widened(a) @ _widened(b))
     return product.clone() if add_to is None else add_to.add_(product)
 
 
@@ -102,7 +120,6 @@ def serving_cpu():
     repair()
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(support, "DEVICE_TYPES", {*support.DEVICE_TYPES, "cpu"}))
-        stack.enter_context(np.errstate(all="ignore"))  # a GPU overflows in silence
         for module in (head, *op_modules()):
             if hasattr(module, "product32"):
                 stack.enter_context(mock.patch.object(module, "product32", unrounded_product))
