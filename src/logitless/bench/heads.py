@@ -71,6 +71,10 @@ def load(path: Path) -> Sample:
         raise ValueError(f"{path} is not a captured head: it has no tensor {error}") from error
     if weight.ndim != 2 or sample.hidden.shape != (sample.labels.numel(), weight.shape[1]):
         raise ValueError(f"{path} must hold hidden [tokens, dim], labels [tokens] and a head [vocab, dim]")
+    if sample.bias is not None and sample.bias.shape != weight.shape[:1]:
+        raise ValueError(f"{path} has a bias of {tuple(sample.bias.shape)} for {len(weight)} entries")
+    if ((sample.labels < 0) | (sample.labels >= len(weight))).any():
+        raise ValueError(f"{path} has a label outside its vocabulary of {len(weight)} entries")
     return sample
 
 
@@ -110,7 +114,7 @@ def lift(sample: Sample, tokens: int, dim: int, vocab: int) -> Sample:
     return Sample(hidden[rows], weight, labels[rows], bias)
 
 
-def flat(tokens: int, dim: int, vocab: int, device: torch.device) -> Sample:
+def flat(tokens: int, dim: int, vocab: int, *, device: torch.device) -> Sample:
     """A freshly initialised head, whose softmax is nearly uniform."""
     generator = torch.Generator(device).manual_seed(0)
     hidden, weight = (torch.randn(rows, dim, generator=generator, device=device) for rows in (tokens, vocab))

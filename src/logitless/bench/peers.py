@@ -65,8 +65,10 @@ def of_loss(sample: Sample, softcap: float | None) -> Peers:
     }
 
 
-def of_log_probs(sample: Sample, softcap: float | None, weighted: Callable[[Any, Any], Tensor]) -> Peers:
-    return {"trl": partial(_trl_head, sample, softcap, ("entropy",), weighted)}
+def of_log_probs(
+    sample: Sample, softcap: float | None, entropy: bool, weighted: Callable[[Any, Any], Tensor]
+) -> Peers:
+    return {"trl": partial(_trl_head, sample, softcap, ("entropy",) * entropy, weighted)}
 
 
 def _trl_head(

@@ -42,11 +42,15 @@ def loss(sample: Sample, softcap: float | None, **options: Any) -> Task:
     return Task(ours, share, peers.of_loss(sample, softcap))
 
 
-def log_probs(sample: Sample, softcap: float | None, entropy_weight: float, **options: Any) -> Task:
-    """Log-probabilities and entropies under random per-token weights. At weight 0 entropy is only read."""
+def log_probs(sample: Sample, softcap: float | None, entropy_weight: float | None, **options: Any) -> Task:
+    """Log-probabilities and entropies under random per-token weights.
+
+    At weight 0 entropy is only read, and at None it is not computed.
+    """
+    entropy = entropy_weight is not None
     generator = torch.Generator(sample.labels.device).manual_seed(0)
     weights = torch.randn(2, len(sample.labels), generator=generator, device=sample.labels.device)
-    of_log_probs, of_entropy = weights[0], weights[1] * entropy_weight
+    of_log_probs, of_entropy = weights[0], weights[1] * (entropy_weight or 0)
 
     def weighted(results: Any, span: Any) -> Tensor:
         total = results[0] @ of_log_probs[span].to(results[0].dtype)
@@ -54,14 +58,14 @@ def log_probs(sample: Sample, softcap: float | None, entropy_weight: float, **op
 
     def share(x: Sample, span: slice) -> Tensor:
         arguments = (x.hidden[span], x.weight, x.labels[span])
-        return weighted(reference.log_probs(*arguments, bias=x.bias, softcap=softcap, entropy=True), span)
+        return weighted(reference.log_probs(*arguments, bias=x.bias, softcap=softcap, entropy=entropy), span)
 
     def ours(x: Sample) -> Tensor:
         return weighted(
-            linear_log_probs(*x[:3], bias=x.bias, softcap=softcap, entropy=True, **options), slice(None)
+            linear_log_probs(*x[:3], bias=x.bias, softcap=softcap, entropy=entropy, **options), slice(None)
         )
 
-    return _with_stock(Task(ours, share, peers.of_log_probs(sample, softcap, weighted)))
+    return _with_stock(Task(ours, share, peers.of_log_probs(sample, softcap, entropy, weighted)))
 
 
 def divergence(sample: Sample, softcap: float | None, beta: float, reduction: str, **options: Any) -> Task:
@@ -70,7 +74,7 @@ def divergence(sample: Sample, softcap: float | None, beta: float, reduction: st
     noise = torch.randn(sample.hidden.shape, generator=generator, device=sample.labels.device)
     teacher_hidden = (sample.hidden * (1.1 + 0.3 * noise)).to(sample.hidden.dtype)
     teacher = sample._replace(hidden=teacher_hidden, weight=sample.weight.clone())
-    shared = {"beta": beta, "softcap": softcap, "teacher_softcap": softcap}
+    shared: dict[str, Any] = {"beta": beta, "softcap": softcap, "teacher_softcap": softcap}
 
     def share(x: Sample, span: slice) -> Tensor:
         other = teacher.to(x.hidden.device, x.hidden.dtype)
@@ -80,9 +84,16 @@ def divergence(sample: Sample, softcap: float | None, beta: float, reduction: st
         )
 
     def ours(x: Sample) -> Tensor:
-        biases = {"bias": x.bias, "teacher_bias": teacher.bias}
+        biases: dict[str, Any] = {"bias": x.bias, "teacher_bias": teacher.bias}
         return linear_divergence(
-            *x[:2], *teacher[:2], reduction=reduction, **biases, **shared, **options
+            x.hidden,
+            x.weight,
+            teacher.hidden,
+            teacher.weight,
+            reduction=reduction,
+            **biases,
+            **shared,
+            **options,
         ).mean()
 
     return _with_stock(Task(ours, share, peers.of_divergence(teacher, softcap, beta), forward_products=2))

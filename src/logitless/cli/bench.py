@@ -4,6 +4,7 @@ import argparse
 import json
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any, cast
 
 import torch
 
@@ -34,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     log_probs.add_argument(
         "--entropy-weight", type=float, default=0.0, help="(default: entropy is only read)"
     )
+    log_probs.add_argument("--no-entropy", dest="entropy_weight", action="store_const", const=None)
     divergence = _add_op(
         ops.add_parser("divergence", help="linear_divergence"), tasks.divergence, "beta", "reduction"
     )
@@ -79,9 +81,11 @@ def run(args: argparse.Namespace) -> int:
     state = ("forward alone", "frozen", "trained")[gradients]
     if not args.json:
         print_environment(device)
-    results = []
-    for shape in args.shape or [None]:
-        sample = heads.flat(*shape, device) if real is None else heads.lift(real, *shape) if shape else real
+    results, shapes = [], cast(list[Any], args.shape or [None])
+    for shape in shapes:
+        sample = (
+            heads.flat(*shape, device=device) if real is None else heads.lift(real, *shape) if shape else real
+        )
         sample = _ignoring(sample.to(device, getattr(torch, args.dtype)), args.ignore)
         rows = measure(args.task(sample, **options), sample, gradients, names, args.seconds)
         inputs = "flat" if real is None else "real" if sample.weight.shape == real.weight.shape else "lifted"

@@ -30,7 +30,7 @@ class Kernel:
     def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
         return partial(self._launch, (*grid, 1, 1)[:3])
 
-    def _launch(self, grid: tuple[int, int, int], *arguments: Any, **constants: Any) -> None:
+    def _launch(self, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
         # The key tells apart at least what Triton specializes on.
         key: list[Any] = [*constants.values()]
         values = []
@@ -74,7 +74,7 @@ def _direct(compiled: Any, device: int, trailing: list[Any]) -> Callable[..., No
     run, function, metadata = compiled.run, compiled.function, compiled.packed_metadata
     current_stream = triton.runtime.driver.active.get_current_stream
 
-    def launch(grid: tuple[int, int, int], values: list[Any]) -> None:
+    def launch(grid: tuple[int, ...], values: list[Any]) -> None:
         run(*grid, current_stream(device), function, metadata, None, None, None, *values, *trailing)
 
     return launch

@@ -34,6 +34,14 @@ def _row(rows: tl.tensor, slot: tl.tensor, count: tl.tensor) -> tl.tensor:
     return tl.maximum(tl.load(rows + slot, slot < count, 0), 0).to(tl.int64)
 
 
+@triton.jit
+def _chunks(first: tl.tensor, k: tl.tensor, dim: tl.tensor, CHUNKS: tl.constexpr) -> tuple[tl.tensor, ...]:
+    chunks = ()  # type: tuple[tl.tensor, ...]
+    for i in tl.static_range(CHUNKS):
+        chunks = chunks + (tl.load(first + i * k.shape[1], k < dim - i * k.shape[1], 0.0),)  # noqa: RUF005
+    return chunks
+
+
 @kernel("first", "count", "fact_stride")
 def _quantize(
     matrix: tl.tensor,
@@ -53,36 +61,48 @@ def _quantize(
     code_dim: tl.tensor,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
+    CHUNKS: tl.constexpr,
 ) -> None:
+    # A row is a tuple of chunks, so that a width between powers of two wastes few lanes.
     k = tl.arange(0, WIDTH)[None, :]
-    centre_row = tl.load(centre + k, k < dim, 0.0)
-    gain_row = tl.load(gain + k, k < dim, 0.0)
-    probe_row = tl.load(probe + k, k < dim, 0.0)
-    uncentred_shift = tl.sum(centre_row * probe_row) * (1 - shift_centring)
+    centres, gains = _chunks(centre + k, k, dim, CHUNKS), _chunks(gain + k, k, dim, CHUNKS)
+    probes, both_centres = _chunks(probe + k, k, dim, CHUNKS), tl.zeros((1, WIDTH), tl.float32)
+    for i in tl.static_range(CHUNKS):
+        both_centres += centres[i] * probes[i]
+    uncentred_shift = tl.sum(both_centres) * (1 - shift_centring)
+
     slot = tl.program_id(0) * _ROUNDS * HEIGHT + tl.arange(0, HEIGHT)
-    next_row = _row(rows + first, slot, count)
-    ahead = tl.load(matrix + next_row[:, None] * dim + k, k < dim, 0.0)
-    row_after = _row(rows + first, slot + HEIGHT, count)
+    next_row, row_after = _row(rows + first, slot, count), _row(rows + first, slot + HEIGHT, count)
+    ahead = _chunks(matrix + next_row[:, None] * dim + k, k, dim, CHUNKS)
     for turn in range(_ROUNDS):
         # The next rows load while these are reduced.
-        x, row, next_row = ahead.to(tl.float32), next_row, row_after
-        ahead = tl.load(matrix + next_row[:, None] * dim + k, (k < dim) & (turn + 1 < _ROUNDS), 0.0)
+        current, row, next_row = ahead, next_row, row_after
+        ahead = _chunks(matrix + next_row[:, None] * dim + k, k, tl.where(turn + 1 < _ROUNDS, dim, 0), CHUNKS)
         row_after = _row(rows + first, slot + 2 * HEIGHT, count)
+        sizes = tl.zeros((HEIGHT, WIDTH), tl.float32)
+        shifts, energies, peaks = sizes, sizes, sizes
+        coded = ()  # type: tuple[tl.tensor, ...]
+        for i in tl.static_range(CHUNKS):
+            x = current[i].to(tl.float32)
+            sized = tl.fma(centres[i], -size_centring, x)
+            x -= centres[i]
+            sizes, shifts = sizes + sized * sized, shifts + x * probes[i]
+            x *= gains[i]
+            energies, peaks, coded = energies + x * x, tl.maximum(peaks, tl.abs(x)), coded + (x,)  # noqa: RUF005
+
         live, fact = slot < count, facts + first + slot
-        sized = x - centre_row * size_centring
-        tl.store(fact + fact_stride * SIZE, tl.sqrt(tl.sum(sized * sized, 1)), live)
-        x -= centre_row
-        shift = tl.sum(x * probe_row, 1) + uncentred_shift
+        shift, step = tl.sum(shifts, 1) + uncentred_shift, tl.maximum(tl.max(peaks, 1), 1e-30) / 127
         if offsets is not None:
             shift += tl.load(offsets + row).to(tl.float32)
-        tl.store(fact + fact_stride * SHIFT, shift, live)
-        x *= gain_row
-        tl.store(fact + fact_stride * ENERGY, tl.sum(x * x, 1), live)
-        step = tl.maximum(tl.max(tl.abs(x), 1), 1e-30) / 127
         tl.store(fact + fact_stride * STEP, step, live)
-        # Adding 1.5 * 2**23 leaves the nearest integer in the low bits, without a slow conversion.
-        rounded = (x * (1 / step)[:, None] + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
-        tl.store(codes + slot.to(tl.int64)[:, None] * code_dim + k, rounded, live[:, None] & (k < code_dim))
+        tl.store(fact + fact_stride * SHIFT, shift, live)
+        tl.store(fact + fact_stride * SIZE, tl.sqrt(tl.sum(sizes, 1)), live)
+        tl.store(fact + fact_stride * ENERGY, tl.sum(energies, 1), live)
+        out = codes + slot.to(tl.int64)[:, None] * code_dim + k
+        for i in tl.static_range(CHUNKS):
+            # Adding 1.5 * 2**23 leaves the nearest integer in the low bits, without a slow conversion.
+            rounded = (coded[i] * (1 / step)[:, None] + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
+            tl.store(out + i * WIDTH, rounded, live[:, None] & (k < code_dim - i * WIDTH))
         slot += HEIGHT
 
 
@@ -92,12 +112,13 @@ def quantize(matrix: Tensor, rows: Tensor, span: range, frame: Frame, codes: Ten
     `codes` may be wider than the matrix, up to the next multiple of 16; the excess is zeroed.
     """
     code_dim = codes.shape[1]
-    width = 1 << (code_dim - 1).bit_length()
-    height = max(1, tiles_for(matrix.device).row_elements // 4 // width)
+    warps = min(16, 1 << ((code_dim - 1) // 768).bit_length())  # a thread takes up to six runs of four
+    width, height = 128 * warps, tiles_for(matrix.device).row_elements // 8192
     _quantize[(ceil_div(len(span), height * _ROUNDS.value),)](
         *(matrix, rows, *frame, codes, facts, facts.shape[1], span.start, len(span)),
         *(matrix.shape[1], code_dim),
         HEIGHT=height,
         WIDTH=width,
-        num_warps=min(16, max(4, width // 512)),
+        CHUNKS=ceil_div(code_dim, width),
+        num_warps=warps,
     )

@@ -43,7 +43,7 @@ def labelled_operands(
     if shift < 0 or (shift and labels.ndim == 0):
         raise ValueError(f"shift must be zero or more, and needs a sequence axis; got {shift}")
     layout = Layout(labels.shape, shift)
-    if features is not None and up is not None:
+    if features is not None or up is not None:
         features, up = _checked_low_rank(hidden, head, features, up)
     labels = labels.long()
     if shift:  # moving the labels spares a copy of the hidden states
@@ -53,7 +53,7 @@ def labelled_operands(
     return Operands(hidden, head.weight, head.bias, features, up, labels), layout
 
 
-def _checked_low_rank(hidden: Tensor, head: Head, features: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+def _checked_low_rank(hidden: Tensor, head: Head, features: Any, up: Any) -> tuple[Tensor, Tensor]:
     check_tensor("low_rank's features", features, hidden.device)
     check_tensor("low_rank's matrix", up, hidden.device)
     if (

@@ -52,6 +52,10 @@ def backward_from(stats: Tensor, job: Job, blocks: Blocks, grad: Any) -> Gradien
     return _recomputed(blocks, stats, _usable(job), job, grad)
 
 
+def _whole_tiles(tokens: int) -> int:
+    return round_down(tokens, 128 if tokens >= 128 else 1)
+
+
 def _width(job: Job) -> int:
     tokens = job.tokens
     return sum(rows.shape[1] for rows in (tokens.hidden, tokens.features, tokens.teacher) if rows is not None)
@@ -79,7 +83,7 @@ def _statistics(job: Job, blocks: Blocks, chunk: int) -> Tensor:
     if job.count <= chunk:
         return _spread(job, blocks.statistics(job.head, _active_tokens(job), job.asked))
     stats = job.per_token(STAT_COLUMNS, torch.float32)
-    for span in job.spans(round_down(chunk, 128 if chunk >= 128 else 1)):
+    for span in job.spans(_whole_tiles(chunk)):
         stats[span] = blocks.statistics(job.head, job.tokens.take(span), job.asked)
     return stats
 
@@ -164,7 +168,8 @@ def _recomputed(blocks: Blocks, stats: Tensor, room: int, job: Job, grad: Any) -
             else torch.empty_like(getattr(job.head, name))
         )
     sweep = partial(_sweep, job, blocks, stats, job.objective.upstream(stats, job.tokens.labels, grad))
-    chunk = round_down(min(_RECOMPUTE_TOKENS, room // (12 * _width(job))), 128)
+    narrowest_block = 256 * blocks.logit_bytes(job.head)
+    chunk = _whole_tiles(min(_RECOMPUTE_TOKENS, room // max(12 * _width(job), 3 * narrowest_block)))
     spans, sum_bytes = job.spans(chunk), sum(4 * table.shape[1] for table in of_tokens.values())
     # All gradients come from one sweep if the float32 sums for every token fit.
     spare = room - sum_bytes * job.count

@@ -107,9 +107,9 @@ def _screened(job: Job, forced: bool) -> tuple[Job, tuple[Tensor, Backward] | No
     found = probe.probe(job)
     if not found.labels_known:
         check_labels(job.tokens.labels, job.tokens.ignore_index, job.head.vocab)
-    if found.count < job.count:
-        job = job._replace(active=found.tokens[: found.count])
-    if found.count == 0 or not (found.density >= 0 if forced else _screen_pays(job, found.density)):
+    if found.counted < job.count:
+        job = job._replace(active=found.tokens[: found.counted])
+    if found.counted == 0 or not (found.density >= 0 if forced else _screen_pays(job, found.density)):
         return job, None
     announce("screened")
     stats, backward = engine.forward(job, found, engine.room_for(job), forced)

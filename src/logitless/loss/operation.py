@@ -117,7 +117,7 @@ def _schema() -> str:
     )
 
 
-_opaque = partial(torch.library.custom_op, mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
+_opaque: Any = partial(torch.library.custom_op, mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
 _forward_op = _opaque("logitless::loss", _forward, schema=f"({_schema()}) -> Tensor[]")
 _backward_op = _opaque(
     "logitless::loss_backward", _backward, schema=f"(Tensor?[] grads, Tensor ticket, {_schema()}) -> Tensor[]"

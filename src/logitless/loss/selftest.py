@@ -83,7 +83,7 @@ def self_test(engine: str, variant: Variant) -> dict[str, Comparison]:
         for route, (stats, gradients) in _outcomes(engine, job, upstream).items():
             if not isinstance(gradients, Gradients):
                 raise RuntimeError("the guard rejected sound inputs")
-            found = {name: stats[:, column].cpu() for name, column in _RESULTS.items()}
+            found: dict[str, Any] = {name: stats[:, column].cpu() for name, column in _RESULTS.items()}
             for name, gradient in gradients._asdict().items():
                 found[f"{name} gradient"] = None if gradient is None else gradient.cpu().to(variant.dtype)
             for name in truth.keys() - {"logits"}:
@@ -113,15 +113,19 @@ def _by_reference(job: Job, dtype: torch.dtype, weights: Tensor) -> dict[str, Te
     """The results by name, and the gradients of the weighted loss and logit sum."""
     given: Any = Gradients(*(x if x is None else x.detach().to(dtype).requires_grad_() for x in job.inputs()))
     head, tokens, counted = job.head, job.tokens, job.tokens.labels >= 0
-    options = {"bias": given.bias, "logit_scale": head.scale, "softcap": head.softcap}
+    options: dict[str, Any] = {"bias": given.bias, "logit_scale": head.scale, "softcap": head.softcap}
     if head.teacher is not None and tokens.teacher is not None:
         teacher = (tokens.teacher.to(dtype), head.teacher.weight.to(dtype))
         results = {
-            "loss": reference.divergence(*given[:2], *teacher, beta=job.asked.beta, mask=counted, **options)
+            "loss": reference.divergence(
+                given.hidden, given.weight, *teacher, beta=job.asked.beta, mask=counted, **options
+            )
         }
     else:
         options["low_rank"] = None if head.up is None else given[3:]
-        exact = reference.log_probs(*given[:2], tokens.labels, entropy=job.asked.entropy, **options)
+        exact = reference.log_probs(
+            given.hidden, given.weight, tokens.labels, entropy=job.asked.entropy, **options
+        )
         results = {"loss": -exact.log_probs, "log-sum-exp": exact.lse}
         if exact.entropy is not None:
             results["entropy"] = exact.entropy

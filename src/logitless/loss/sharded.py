@@ -79,11 +79,14 @@ def statistics(shard: Shard, operands: Operands, options: Options) -> Tensor:
     owned = (labels >= starts[:-1, None]) & (labels < starts[1:, None])  # [ranks, tokens]
     # Where another rank has the label, any local entry serves: only the log-sum-exp is used.
     local_labels = torch.where(counted, (labels - shard.starts[shard.rank]) * owned[shard.rank], -1)
-    hidden, features = (
-        x if x is None else _SumGradient.apply(x, shard.group) for x in (operands.hidden, operands.features)
-    )
+    hidden, features = _SumGradient.apply(operands.hidden, shard.group), operands.features
+    if features is not None:
+        features = _SumGradient.apply(features, shard.group)
+    bias = operands.bias
+    if bias is not None:  # a rank whose entries are all masked still needs a finite log-sum-exp
+        bias = bias.float().masked_fill(bias.isneginf(), -1e5 / (abs(options.scale) or 1))
     local = operation.run(
-        operands._replace(hidden=hidden, features=features, labels=local_labels),
+        operands._replace(hidden=hidden, bias=bias, features=features, labels=local_labels),
         options._replace(statistics=True, reduction="none", ignore_index=-1, method="dense"),
     )
     nll, lse, entropy, logit_sum, argmax, top = shard.gather(torch.stack(local)).unbind(1)

@@ -12,7 +12,7 @@ from logitless.loss.job import Backward
 
 
 def blank(device: torch.device) -> Tensor:
-    return torch.empty(1, dtype=torch.uint8, device=device)
+    return torch.empty(0, dtype=torch.uint8, device=device)
 
 
 def issue(backward: Backward | None, device: torch.device) -> Tensor:

@@ -61,7 +61,8 @@ def _failure(test: Test) -> str | None:
     for name, comparison in comparisons.items():
         if not comparison.passed:
             return (
-                f"its self-test found the {name} off by {comparison.error:.2g} (allowed {comparison.bound:.2g}), "
+                f"its self-test found the {name} off by {comparison.error:.2g} "
+                f"(allowed {comparison.bound:.2g}), "
                 f"and by {comparison.worst_row:.2g} in the worst row (allowed {comparison.row_bound:.2g})"
             )
     return None

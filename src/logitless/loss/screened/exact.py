@@ -1,6 +1,5 @@
 """The 16-bit products over listed rows."""
 
-import math
 from typing import NamedTuple
 
 import triton
@@ -58,8 +57,6 @@ def _listed_lse(
     edges: tl.tensor,
     shared: tl.tensor,
     capacity: tl.tensor,
-    references: tl.tensor,
-    floor: tl.tensor,
     out: tl.tensor,
     entropy_out: tl.tensor,
     top_out: tl.tensor,
@@ -73,8 +70,7 @@ def _listed_lse(
     STEP: tl.constexpr,
 ) -> None:
     tile, share = tl.program_id(0), tl.program_id(1)
-    slots = tile * ROWS + tl.arange(0, ROWS)
-    t = tl.load(tokens + slots)
+    t = tl.load(tokens + tile * ROWS + tl.arange(0, ROWS))
     edge = edges + tl.where(shared != 0, 0, tile)
     first, last = tl.load(edge), tl.minimum(tl.load(edge + 1), capacity)
     lse, highest = tl.full((ROWS,), NOTHING, tl.float32), tl.full((ROWS,), NOTHING, tl.float32)
@@ -88,8 +84,6 @@ def _listed_lse(
             highest, best = better(highest, best, piece_highest, piece_best)
         logits = others(logits, tl.load(labels + tl.maximum(t, 0)), v)
         values, top = shifted_exp(logits)
-        floors = tl.load(references + slots, (t >= 0) & (floor > NOTHING), 0.0) + floor
-        values -= tl.minimum(values, tl.exp(floors - top)[:, None])
         total = tl.sum(values, 1)
         piece_lse = top + tl.log(total)
         joint = log_add_exp(lse, piece_lse)
@@ -116,17 +110,16 @@ def listed_lse(
     entries: Tensor,
     edges: Tensor,
     shared: bool = False,
-    floors: tuple[Tensor, float] | None = None,
 ) -> None:
-    """Write the log of the sum of `max(exp(logit) - exp(floor), 0)` over each tile's list, label apart.
+    """Write the partial results of each tile's list of entries.
 
     Each of the `columns` of `out` takes a share of the pieces. A `shared` list serves every tile, and
-    writes nothing if it is empty. A token's floor is its reference plus a constant.
+    writes nothing if it is empty.
     """
     head = job.head
     _listed_lse[(tiles, len(columns))](
         *(job.tokens.hidden, head.weight, head.bias, job.tokens.labels, tokens),
-        *(entries, edges, int(shared), entries.shape[0] // ROWS.value, *(floors or (out.lse, -math.inf))),
+        *(entries, edges, int(shared), entries.shape[0] // ROWS.value),
         *(*out[:4], out.lse.stride(0), columns.start, head.dim, head.scale, head.softcap),
         **tiles_for(job.device).listed.options(),
     )

@@ -161,7 +161,7 @@ def _draw(saved: Saved, gains: Gains, side: int, share: float) -> Draw:
         assert seen.by_token is not None
         candidates = Candidates(seen.by_token, found.tokens, gains.of_tokens, gains.of_blocks)
         # A piece costs the same however full, so aim just low enough that few lists spill into another.
-        slots = round_up(math.ceil(found.count * FEWEST_TOKENS), ROWS)
+        slots = round_up(math.ceil(found.counted * FEWEST_TOKENS), ROWS)
         fewest = slots - 2 * slots**0.5
     return Draw(candidates, Budget(gains.ledger.expected_energy(side), share, fewest, gains.seed))
 

@@ -43,9 +43,8 @@ class Budget(NamedTuple):
 
 
 class Threshold(NamedTuple):
-    """No draws: every candidate from `first` on whose norm times its list's gain is above `cut`."""
+    """No draws: every candidate from `first` on whose squared norm reaches its list's gain."""
 
-    cut: float
     first: int
 
 
@@ -73,13 +72,13 @@ def _weights(
     width: tl.tensor,
     c: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The names, norms and weights of the candidates `c` of this program's list."""
+    """The names, bytes and weights of the candidates `c` of this program's list."""
     line = tl.program_id(0)
     byte = tl.load(table + line.to(tl.int64) * width + c, c < width, 0).to(tl.int32)
     name = tl.load(names + c, c < width, -1)
     gain = tl.where(name >= 0, tl.load(candidate_gain + c, c < width, 0.0), 0.0) * tl.load(list_gain + line)
     norm = _from_half_octaves(byte)
-    return name, norm, tl.where((byte == CERTAIN) & (gain > 0), 1e15, tl.minimum(norm * gain, 1e15))
+    return name, byte, tl.where((byte == CERTAIN) & (gain > 0), 1e15, tl.minimum(norm * gain, 1e15))
 
 
 @kernel()
@@ -131,16 +130,16 @@ def _choose(
     share: tl.tensor,
     fewest: tl.tensor,
     seed: tl.tensor,
-    cut: tl.tensor,
     threshold_from: tl.tensor,
 ) -> None:
     """Set a bit for each chosen candidate."""
     line, segment = tl.program_id(0), tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
     word, bit = tl.arange(0, _WORDS), tl.arange(0, 32)[None, :]
     c = tl.program_id(1) * _SEGMENT + word[:, None] * 32 + bit
-    name, norm, weight = _weights(table, names, candidate_gain, list_gain, width, c)
+    name, byte, weight = _weights(table, names, candidate_gain, list_gain, width, c)
     if threshold_from >= 0:
-        chosen = (norm * tl.load(list_gain + line) > cut) & (c >= threshold_from) & (name >= 0)
+        chosen = (byte << 23).to(tl.float32, bitcast=True) >= tl.load(list_gain + line)
+        cut, chosen = 0.0, chosen & (c >= threshold_from) & (name >= 0)
     else:
         cut = _highest_cut(histograms, tl.load(energy) * share, fewest)
         chosen = weight > cut * uniform(tl.load(seed), line, c)
@@ -230,7 +229,7 @@ class Draw:
         if isinstance(rule, Budget):
             histograms = names.new_zeros(lists + 1, _BINS.value)
             _survey[grid](*candidates, width, histograms, num_warps=8)
-            choice = (histograms, *rule, 0.0, -1)
+            choice = (histograms, *rule, -1)
         else:
             choice = (names, gain, 0.0, 0.0, names, *rule)
         _choose[grid](*self._arguments, self.variances, *choice, num_warps=8)

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from logitless.kernels.launch import kernel
+from logitless.kernels.launch import fetch, kernel
 from logitless.kernels.product import ROWS, tile_product, to_logits
 from logitless.kernels.softmax import NOTHING, log1p_exp_negative, log_sum_exp
 from logitless.kernels.tiles import ceil_div, round_up, tiles_for
@@ -32,10 +32,11 @@ _WIDEST_LOGITS = 16.0
 
 
 class Probe(NamedTuple):
-    count: int  # of the tokens that are not ignored
+    counted: int  # the tokens that are not ignored
     labels_known: bool
     tokens: Tensor  # those tokens, padded at the end
     entries: Tensor  # the vocabulary, likeliest first, padded at the front
+    hot: int  # so many of the first entries, padding included, are exact for every token
     frames: Tensor  # [4, dim]: the mean hidden state, the mean row, the rows' gain and its inverse
     report: Tensor
     miss: float  # the root mean square of one minus the label's probability
@@ -160,19 +161,25 @@ def _moments(matrix: tl.tensor, rows: tl.tensor, k: tl.tensor, dim: tl.tensor) -
     return mean, std + tl.sum(std) * (0.02 / _CHANNELS) + 1e-12
 
 
-@kernel("vocab")
+@kernel("hot", "padded")
 def _frames(
     hidden: tl.tensor,
     weight: tl.tensor,
     tokens: tl.tensor,
+    entries: tl.tensor,
     report: tl.tensor,
     frames: tl.tensor,
-    vocab: tl.tensor,
+    hot: tl.tensor,
+    padded: tl.tensor,
     dim: tl.tensor,
 ) -> None:
     k = tl.program_id(0) * _CHANNELS + tl.arange(0, _CHANNELS)
     hidden_mean, hidden_std = _moments(hidden, _sampled_tokens(tokens, report, _SAMPLED), k, dim)
-    weight_mean, weight_std = _moments(weight, _spaced(vocab, _SAMPLED), k, dim)
+    # Centring on the tail's likely rows keeps a token's rounding error from shifting its whole tail.
+    growth = tl.log2(padded.to(tl.float32) / hot) / _SAMPLED
+    positions = (hot * tl.exp2(tl.arange(0, _SAMPLED) * growth)).to(tl.int32)
+    rows = tl.maximum(tl.load(entries + tl.minimum(positions, padded - 1)), 0)
+    weight_mean, weight_std = _moments(weight, rows, k, dim)
     # Equal spreads in each channel share the rounding error evenly between the operands.
     gain = tl.sqrt(hidden_std / weight_std)
     tl.store(frames + k, hidden_mean, k < dim)
@@ -195,15 +202,17 @@ def probe(job: Job) -> Probe:
         hidden, weight, bias, tokens, report, logits, keys, vocab, padded, dim, scale, softcap, num_stages=4
     )
     _assess[(PROBED.value,)](logits, labels, tokens, report, keys, vocab, padded, BLOCK=block, num_warps=16)
-    frames = torch.empty(4, dim, dtype=torch.float32, device=device)
-    _frames[(ceil_div(dim, _CHANNELS.value),)](
-        hidden, weight, tokens, report, frames, vocab, dim, num_warps=8
-    )
+    fetched = fetch(report)  # the device sorts while the host decides
     entries = keys.argsort(stable=True).int()
     if padded > vocab:
         entries -= padded - vocab
+    hot = min(3072, round_up(vocab // 16 + ENTRY_PADDING, ENTRY_PADDING))
+    frames = torch.empty(4, dim, dtype=torch.float32, device=device)
+    _frames[(ceil_div(dim, _CHANNELS.value),)](
+        hidden, weight, tokens, entries, report, frames, hot, padded, dim, num_warps=8
+    )
 
-    fields = report.tolist()
+    fields = fetched()
     count, unknown = map(int, fields[_COUNTS.value][:2])
     misses, miss = fields[MISS.value], math.hypot(*fields[MISS.value]) / PROBED.value**0.5
     faint = math.hypot(*(m * mass for m, mass in zip(misses, fields[_FAINT_MASS.value], strict=True)))
@@ -215,4 +224,4 @@ def probe(job: Job) -> Probe:
         density += 1
     if not statistics.median(fields[_WIDTH.value]) < _WIDEST_LOGITS:
         density = math.nan
-    return Probe(count, not unknown, tokens, entries, frames, report, miss, density)
+    return Probe(count, not unknown, tokens, entries, hot, frames, report, miss, density)

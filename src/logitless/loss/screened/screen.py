@@ -27,7 +27,7 @@ class Screened(NamedTuple):
 
     by_entry: Tensor  # [token tiles, entries]: over a tile's 128 tokens
     by_token: Tensor | None  # [entry blocks, tokens]: over a block's 128 entries
-    # Over the entries that are not hot, the sum of min(p, clip) and, for entropy, of that times log2(p).
+    # Over the cold entries below their tile's bar, the sum of p and, for entropy, of p * log2(p).
     tail: Tensor
     token_facts: Tensor
     entry_facts: Tensor
@@ -59,7 +59,7 @@ def _screen(
     entries: tl.tensor,
     all_entries: tl.tensor,
     references: tl.tensor,
-    clip: tl.tensor,
+    bars: tl.tensor,
     tails: tl.tensor,
     by_entry: tl.tensor,
     by_token: tl.tensor,
@@ -102,17 +102,22 @@ def _screen(
             x = _rough_tanh(x * (scale / softcap) + (shift / softcap)[:, None], PTX)
             x = x * (softcap * LOG2E) - (reference * LOG2E)[:, None]
         p = tl.exp2(x)
-        clipped, tail = tl.minimum(p, clip), tails + part * tokens * (1 + ENTROPY) + (t - first_token)
-        tl.store(tail, tl.sum(clipped, 1))
-        if ENTROPY:
-            tl.store(tail + tokens, tl.sum(clipped * tl.maximum(x, -200.0), 1))
         squares = p * p
         if by_token is not None:
             blocks = ((first_entry + part * COLS) // ROWS + tl.arange(0, COLS // ROWS)).to(tl.int64)
             per_block = tl.sum(tl.reshape(squares, (ROWS, COLS // ROWS, ROWS)), 2)
             tl.store(by_token + blocks[None, :] * all_tokens + t[:, None], _exponent_byte(per_block))
-        line = (first_token // ROWS + tile).to(tl.int64)
-        tl.store(by_entry + line * all_entries + v, _exponent_byte(tl.sum(squares, 0)))
+        line, norms = first_token // ROWS + tile, tl.sum(squares, 0)
+        tl.store(by_entry + line.to(tl.int64) * all_entries + v, _exponent_byte(norms))
+        faint = (norms < tl.load(bars + line))[None, :]
+        tail = tails + part * tokens * (1 + ENTROPY) + (t - first_token)
+        if ENTROPY:  # exponentiating again, since the registers cannot hold both x and p
+            x = tl.where(faint, tl.maximum(x, -200.0), -200.0)
+            p = tl.exp2(x)
+            tl.store(tail + tokens, tl.sum(p * x, 1))
+        else:
+            p = tl.where(faint, p, 0.0)
+        tl.store(tail, tl.sum(p, 1))
 
 
 def table_bytes(job: Job) -> int:
@@ -125,7 +130,7 @@ def _even_spans(count: int, most: int, unit: int) -> list[range]:
     return [range(start, min(start + size, count)) for start in range(0, count, size)]
 
 
-def screen(job: Job, found: Probe, hot: int, reference: Tensor, clip: float, room: int) -> Screened:
+def screen(job: Job, found: Probe, reference: Tensor, bars: Tensor, room: int) -> Screened:
     """Screen every token against every entry, quantizing as much of each at a time as `room` allows."""
     head, device, tiles = job.head, job.device, tiles_for(job.device)
     tile, dim = tiles.screen, round_up(job.head.dim, 16)
@@ -147,9 +152,8 @@ def screen(job: Job, found: Probe, hot: int, reference: Tensor, clip: float, roo
     by_entry = torch.empty(tokens // ROWS.value, entries, dtype=torch.uint8, device=device)
     by_token = by_entry.new_empty(entries // ROWS.value, tokens) if job.needs.head else None
 
-    sums = []
+    sums: list[Tensor] = []
     for rows in chunks:
-        tail = None
         for columns in slices:
             quantize.quantize(head.weight, found.entries, columns, entry_frame, entry_codes, entry_facts)
             if not columns.start:
@@ -162,7 +166,7 @@ def screen(job: Job, found: Probe, hot: int, reference: Tensor, clip: float, roo
                 *(token_facts, rows.start, len(rows), tokens),
                 operand(entry_codes, tile.cols, tile.step, tiles.copy_engine),
                 *(entry_facts, columns.start, len(columns), entries),
-                *(reference, clip, tails, by_entry, by_token, dim, head.scale, head.softcap),
+                *(reference, bars, tails, by_entry, by_token, dim, head.scale, head.softcap),
                 DESCRIBED=tiles.copy_engine,
                 BAND=tile.band,
                 PERSISTENT=tile.resident > 0,
@@ -170,9 +174,8 @@ def screen(job: Job, found: Probe, hot: int, reference: Tensor, clip: float, roo
                 ENTROPY=planes - 1,
                 **tile.options(),
             )
-            tails = tails[max(0, hot - columns.start) // tile.cols :].sum(0)
-            tail = tails if tail is None else tail.add_(tails)
-        sums.append(tail)
+            tails = tails[max(0, found.hot - columns.start) // tile.cols :].sum(0)
+            sums.append(sums.pop().add_(tails) if columns.start else tails)
     return Screened(
         by_entry, by_token, sums[0] if len(sums) == 1 else torch.cat(sums, 1), token_facts, entry_facts
-    )  # type: ignore[arg-type]
+    )

@@ -21,6 +21,8 @@ from logitless.loss.token_kernels import LABEL_LOGIT, LSE, STAT_COLUMNS, TOP_LOG
 STRATA = tl.constexpr(8)
 # The standard deviation of an int8 logit, for the worst pair, past which a large one could be missed.
 _NOISIEST = tl.constexpr(1.0)
+# An entry with less than this share of the best hot one's probability is no rival, even at that noise.
+_RIVAL_SHARE = 0.04
 
 
 @lru_cache(maxsize=16)
@@ -48,7 +50,10 @@ def _reference(
     partial_lse: tl.tensor,
     row_stride: tl.tensor,
     stands_for: tl.tensor,
+    faint: tl.tensor,
+    rival_share: tl.tensor,
     references: tl.tensor,
+    bars: tl.tensor,
 ) -> None:
     slot, strata = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, STRATA)
     token = tl.load(tokens + slot)
@@ -57,16 +62,36 @@ def _reference(
     sampled = tl.exp(tl.load(partial_lse + t[:, None] * row_stride + strata[None, :]) - hot_lse[:, None])
     # One likely entry in the sample must not stand for hundreds.
     tail = tl.sum(tl.minimum(sampled, 2.0**-8) * tl.load(stands_for + strata)[None, :], 1)
-    tl.store(references + slot, tl.where(token >= 0, hot_lse + tl.log(1 + tail), float("inf")))
+    reference = tl.where(token >= 0, hot_lse + tl.log(1 + tail), float("inf"))
+    tl.store(references + slot, reference)
+    if rival_share > 0:
+        best = tl.exp(tl.load(hot_stats + t * STAT_COLUMNS + TOP_LOGIT) - reference)
+        faint = tl.minimum(faint, tl.min(tl.where(token >= 0, best, 1.0)) * rival_share)
+    # As a power of two, a bar decides the same for a squared norm and for its exponent byte.
+    bar = tl.maximum(faint * faint, 1e-30).to(tl.int32, bitcast=True) >> 23 << 23
+    tl.store(bars + tl.program_id(0), bar.to(tl.float32, bitcast=True))
 
 
 def reference(
-    tokens: Tensor, tiles: int, hot_stats: Tensor, partial_lse: Tensor, stands_for: Tensor
-) -> Tensor:
-    """Each token's log-sum-exp, estimated from below. One far too low would inflate its tile's norms."""
-    references = hot_stats.new_empty(tiles * ROWS.value)
-    _reference[(tiles,)](tokens, hot_stats, partial_lse, partial_lse.stride(0), stands_for, references)
-    return references
+    job: Job,
+    tokens: Tensor,
+    tiles: int,
+    hot_stats: Tensor,
+    partial_lse: Tensor,
+    stands_for: Tensor,
+    faint: float,
+) -> tuple[Tensor, Tensor]:
+    """Each token's log-sum-exp, estimated from below, and each tile's bar.
+
+    A reference far too low would inflate its tile's norms. An entry whose squared norm reaches the bar is
+    computed exactly: any above `faint`, and any that might be a token's argmax.
+    """
+    references, bars = hot_stats.new_empty(tiles * ROWS.value), hot_stats.new_empty(tiles)
+    _reference[(tiles,)](
+        *(tokens, hot_stats, partial_lse, partial_lse.stride(0), stands_for),
+        *(faint, _RIVAL_SHARE * job.asked.argmax, references, bars),
+    )
+    return references, bars
 
 
 @triton.jit
@@ -96,12 +121,11 @@ def _close(
     partial_top: tl.tensor,
     partial_argmax: tl.tensor,
     row_stride: tl.tensor,
-    reaches: tl.tensor,
+    bars: tl.tensor,
     tail_errors: tl.tensor,
     label_sizes: tl.tensor,
     all_entries: tl.tensor,
     hot: tl.tensor,
-    clip: tl.tensor,
     scale: tl.tensor,
 ) -> None:
     tile, all_tokens = tl.program_id(0), tl.num_programs(0) * ROWS
@@ -109,14 +133,17 @@ def _close(
     token = tl.load(tokens + slot)
     t, live = tl.maximum(token, 0).to(tl.int64), token >= 0
     position = tl.load(positions + padding + tl.load(labels + t, live, 0))
-    tl.store(by_entry + tile.to(tl.int64) * all_entries + position, CERTAIN, live)
+    byte, bar = by_entry + tile.to(tl.int64) * all_entries + position, tl.load(bars + tile)
+    in_tail = (position >= hot) & ((tl.load(byte).to(tl.int32) << 23).to(tl.float32, bitcast=True) < bar)
+    tl.debug_barrier()  # tokens share labels
+    tl.store(byte, CERTAIN, live)
     if by_token is not None:
         tl.store(by_token + position // ROWS * all_tokens + slot, CERTAIN, live)
     tl.store(label_sizes + slot, tl.load(entry_facts + all_entries * SIZE + position))
 
     reference = tl.load(references + slot)
     log_label = tl.maximum(tl.load(hot_stats + t * STAT_COLUMNS + LABEL_LOGIT) - reference, -200.0)
-    label_share = tl.where(position >= hot, tl.minimum(tl.exp(log_label), clip), 0.0)
+    label_share = tl.where(in_tail, tl.exp(log_label), 0.0)
     tail = tl.maximum(tl.load(tails + slot) - label_share, 0.0)
     facts = token_facts + slot
     noise = _noise(
@@ -130,51 +157,44 @@ def _close(
         tl.store(
             partial_entropy + at, log_tail - tl.minimum(tl.maximum(mean, -100.0), 100.0) + noise * noise, live
         )
-    reach = tl.full((), 1.0, tl.float32)
     if partial_top is not None:
         tl.store(partial_top + at, NOTHING, live)
         tl.store(partial_argmax + at, 0.0, live)
-        # Whatever might beat a token's best hot entry must be computed exactly, even if below the clip.
-        rival = tl.load(hot_stats + t * STAT_COLUMNS + TOP_LOGIT) - reference - 6 * noise
-        reach = tl.max(tl.where(live, tl.minimum(tl.maximum(clip * tl.exp(-rival), 1.0), 1e15), 1.0))
-    tl.store(reaches + tile, reach)
-    # Errors are independent between entries of at most `clip`, but for a small share in common.
-    tl.store(tail_errors + slot, noise * (tl.sqrt(tail * tl.minimum(tail, clip)) + tail * 0.1))
+    # Errors are independent between entries below the bar, but for a small share in common.
+    tl.store(tail_errors + slot, noise * (tl.sqrt(tail * tl.minimum(tail, tl.sqrt(bar) / 2)) + tail * 0.1))
 
 
 def close(
     job: Job,
     found: Probe,
     seen: Screened,
-    hot: int,
     hot_stats: Tensor,
     references: Tensor,
-    clip: float,
+    bars: Tensor,
     partials: Partials,
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor]:
     """Put the tail in the last column of `partials`, and make the labels certain in the tables.
 
-    Returns how far below the clip each tile must look, each token's likely error in the tail, and the
-    size of its label's row.
+    Returns each token's likely error in the tail, and the size of its label's row.
     """
     entries = found.entries.shape[0]
     padding = entries - job.head.vocab
     order = torch.arange(entries, device=job.device)
     positions = torch.empty_like(order).scatter_(0, found.entries.long().add_(padding), order)
     tail_errors, label_sizes = torch.empty_like(references), torch.empty_like(references)
-    reaches = references.new_empty(seen.by_entry.shape[0])
-    _close[reaches.shape](
+    _close[bars.shape](
         *(*seen, seen.entry_facts.mean(1), found.tokens, job.tokens.labels, positions, padding),
-        *(hot_stats, references, *partials[:4], partials.lse.stride(0), reaches, tail_errors, label_sizes),
-        *(entries, hot, clip, job.head.scale),
+        *(hot_stats, references, *partials[:4], partials.lse.stride(0), bars, tail_errors, label_sizes),
+        *(entries, found.hot, job.head.scale),
     )
-    return reaches, tail_errors, label_sizes
+    return tail_errors, label_sizes
 
 
 @kernel("row_stride", "tiles", "capacity", "first_cold", "all_pieces")
 def _audit(
     report: tl.tensor,
     partial_lse: tl.tensor,
+    partial_top: tl.tensor,
     row_stride: tl.tensor,
     worst_token: tl.tensor,
     worst_entry: tl.tensor,
@@ -190,15 +210,16 @@ def _audit(
     t = tl.load(probed + probe.ROW * PROBED).to(tl.int64)
     label_logit = tl.load(probed + probe.LABEL_LOGIT * PROBED).to(tl.float32)
     nll = tl.load(probed + probe.NLL * PROBED).to(tl.float32)
-    odds = log_sum_exp(
-        tl.load(partial_lse + t[:, None] * row_stride + parts, parts < row_stride, NOTHING), NOTHING
-    )
-    odds -= label_logit
+    at, inside = t[:, None] * row_stride + parts, parts < row_stride
+    odds = log_sum_exp(tl.load(partial_lse + at, inside, NOTHING), NOTHING) - label_logit
     error = tl.where(odds > 0, odds, 0.0) + log1p_exp_negative(tl.abs(odds)) - nll
-    # Half of what rounding the label's logit to bfloat16 does to stock's loss.
-    allowed = (
-        tl.abs(label_logit) * tl.load(probed + probe.MISS * PROBED).to(tl.float32) * 2.0**-11 + nll * 2e-6
-    )
+    # Allow half of what rounding the label's logit to bfloat16 does to stock's loss and, where the
+    # log-sum-exp is a result too, of what rounding the top logit does to that.
+    rounded = tl.abs(label_logit) * tl.load(probed + probe.MISS * PROBED).to(tl.float32)
+    if partial_top is not None:
+        top = tl.max(tl.load(partial_top + at, inside, NOTHING), 1)
+        rounded = tl.minimum(rounded, tl.abs(top) * tl.exp(top - label_logit - nll))
+    allowed = rounded * 2.0**-11 + nll * 2.0**-23
     sound = tl.sum(error * error) <= tl.sum(allowed * allowed)
     sound &= (
         _noise(tl.load(worst_token + STEP), tl.load(worst_token + ENERGY), worst_entry, scale) < _NOISIEST
@@ -208,20 +229,12 @@ def _audit(
     tl.store(repair + 1, tl.where(sound, first_cold, all_pieces))
 
 
-def audit(
-    job: Job, found: Probe, seen: Screened, hot: int, partial_lse: Tensor, edges: Tensor, capacity: int
-) -> Tensor:
+def audit(job: Job, found: Probe, seen: Screened, partials: Partials, edges: Tensor, capacity: int) -> Tensor:
     """The edges of the pieces of `found.entries` to compute exactly after all: none, or all cold ones."""
-    repair = edges.new_empty(2)
+    repair, worst = edges.new_empty(2), (seen.token_facts.amax(1), seen.entry_facts.amax(1))
     _audit[(1,)](
-        *(
-            found.report,
-            partial_lse,
-            partial_lse.stride(0),
-            seen.token_facts.amax(1),
-            seen.entry_facts.amax(1),
-        ),
+        *(found.report, partials.lse, partials.top, partials.lse.stride(0), *worst),
         *(job.head.scale, edges, edges.shape[0] - 1, capacity),
-        *(hot // ROWS.value, found.entries.shape[0] // ROWS.value, repair),
+        *(found.hot // ROWS.value, found.entries.shape[0] // ROWS.value, repair),
     )
     return repair
