@@ -35,7 +35,7 @@ def _as_float32(handle):
 @functools.cache
 def repair():
     stock_cast, stock_dot = InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot
-    stock_patch = interpreter._patch_lang_tensor
+    stock_binary, stock_patch = InterpreterBuilder.binary_op, interpreter._patch_lang_tensor
 
     def cast(builder, source, dtype):
         source = _as_float32(source)
@@ -54,13 +54,18 @@ def repair():
         product = _as_float32(a).data.astype(wide) @ _as_float32(b).data.astype(wide)
         return TensorHandle(product.astype(total.data.dtype) + total.data, total.dtype.scalar)
 
+    def binary(builder, *arguments):
+        # A comparison keeps its operands' type, so broadcasting a scalar one makes a mask of integers.
+        result = stock_binary(builder, *arguments)
+        return TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
+
     def patch_tensor(tensor, scope):
         stock_patch(tensor, scope)
         # Scalars are one-element arrays, which NumPy 2.4 refuses as loop bounds.
         scope.set_attr(tensor, "__index__", lambda scalar: int(scalar.handle.data.item()))
 
     InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot = cast, dot
-    interpreter._patch_lang_tensor = patch_tensor
+    InterpreterBuilder.binary_op, interpreter._patch_lang_tensor = binary, patch_tensor
     _hasten()
     _free_arguments_promptly()
 

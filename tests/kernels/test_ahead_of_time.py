@@ -1,6 +1,8 @@
 """Every kernel compiles for each supported architecture, within its shared memory."""
 
+import functools
 import json
+from unittest import mock
 
 import pytest
 import torch
@@ -19,43 +21,38 @@ pytestmark = pytest.mark.skipif(GPU, reason="records interpreted launches; set C
 SHARED_MEMORY = {80: 166_912, 89: 101_376, 90: 232_448, 100: 232_448, 120: 101_376}
 
 
-def plain_calls():
-    problem = peaked(8, 256, 1024)
-    outcome(linear_cross_entropy, problem | {"method": "screened"})
-    outcome(linear_cross_entropy, problem)
-    outcome(linear_cross_entropy, problem | {"workspace_mib": 0.01})
-    outcome(linear_divergence, taught(problem))
-
-
-def loaded_calls():
-    problem = biased(peaked(8, 256, 1024)) | {"softcap": 30.0}
-    outcome(linear_log_probs, problem | {"method": "screened", "entropy": True})
-    outcome(linear_log_probs, adapted(problem) | {"entropy": True})
-    outcome(linear_cross_entropy, adapted(problem) | {"label_smoothing": 0.1, "z_loss": 0.1})
-    teacher = {"teacher_bias": problem["bias"], "teacher_softcap": 20.0, "beta": 0.5}
-    outcome(linear_divergence, taught(problem) | teacher)
-
-
-def rescaling():
-    """The early route's last step, without the hundreds of tokens that would lead to it."""
+def launch_everything():
+    """Each op plain and with all options."""
+    from logitless.kernels.launch import rehearsing
     from logitless.loss.dense_kernels import rescale
 
-    rescale(torch.ones(64), torch.ones(()), torch.empty(64, dtype=torch.bfloat16))
+    plain = peaked(8, 32, 1024)
+    loaded = biased(plain) | {"softcap": 30.0}
+    outcome(linear_cross_entropy, plain | {"method": "screened"})
+    outcome(linear_log_probs, loaded | {"method": "screened", "entropy": True})
+    with rehearsing():  # what the dense engine launches does not depend on values, so nothing need run
+        outcome(linear_cross_entropy, plain)
+        outcome(linear_cross_entropy, plain | {"workspace_mib": 0.01})
+        outcome(linear_cross_entropy, adapted(loaded) | {"label_smoothing": 0.1, "z_loss": 0.1})
+        outcome(linear_log_probs, adapted(loaded) | {"entropy": True})
+        outcome(linear_divergence, taught(plain))
+        teacher = {"teacher_bias": loaded["bias"], "teacher_softcap": 20.0, "beta": 0.5}
+        outcome(linear_divergence, taught(loaded) | teacher)
+        rescale(torch.ones(64), torch.ones(()), torch.empty(64, dtype=torch.bfloat16))
 
 
-@pytest.fixture
-def record(kernels, monkeypatch):
-    def launches(architecture, *runs):
-        shapes = tiles.tiles_for_architecture(architecture // 10)
-        monkeypatch.setattr(tiles, "INTERPRETED", shapes._replace(ptx=False))
-        tiles.tiles_for.cache_clear()
-        with ahead_of_time.recording() as seen:
-            for run in runs:
-                run()
-        return seen
-
-    yield launches
+@functools.cache
+def launches_with(shapes):
     tiles.tiles_for.cache_clear()
+    try:
+        with (
+            mock.patch.object(tiles, "INTERPRETED", shapes._replace(ptx=False)),
+            ahead_of_time.recording() as launches,
+        ):
+            launch_everything()
+    finally:
+        tiles.tiles_for.cache_clear()
+    return launches
 
 
 def every_kernel():
@@ -67,8 +64,8 @@ def every_kernel():
 
 
 @pytest.mark.parametrize("architecture", SHARED_MEMORY, ids="sm_{}".format)
-def test_every_kernel_compiles_and_fits(record, architecture):
-    launches = record(architecture, plain_calls, loaded_calls, rescaling)
+def test_every_kernel_compiles_and_fits(kernels, architecture):
+    launches = launches_with(tiles.tiles_for_architecture(architecture // 10))
     assert {(launch["module"], launch["name"]) for launch in launches} == every_kernel()
     compiler = run_python(
         ahead_of_time.__file__, architecture, stdin=json.dumps(launches), TRITON_INTERPRET="0"

@@ -134,7 +134,7 @@ def test_layout_changes_no_bit(engine):
     assert_same_bits(outcome(linear_divergence, strided), outcome(linear_divergence, problem))
 
 
-@dense_engines
+@on_engines("portable", pytest.param("dense", marks=pytest.mark.gpu))
 def test_neither_sides_logits_are_built_whole(engine):
     problem = taught(peaked(800)) | {"workspace_mib": 1}
     run = partial(outcome, linear_divergence, problem)
