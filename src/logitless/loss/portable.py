@@ -8,7 +8,7 @@ from torch import Tensor
 
 from logitless.head import Head
 from logitless.loss.blocks import Finish, LogitGradient
-from logitless.loss.job import COUNTED, ENTROPY, LSE, MISS, NLL, Asked, Tokens, Upstream
+from logitless.loss.job import COUNTED, ENTROPY, LABEL_LOGIT, LSE, MISS, NLL, Asked, Tokens, Upstream
 
 NAME = "portable"
 _SCRATCH_ELEMENTS = 2**22
@@ -35,8 +35,7 @@ def statistics_for_backward(head: Head, tokens: Tokens, asked: Asked) -> tuple[T
     logits = head.logits(tokens.hidden, tokens.features)
     slope = cap_slope(head, logits)
     stats, top = _exponentiate(logits, tokens, asked)
-    factor = torch.where(stats[:, COUNTED] > 0, top - stats[:, LSE], 0).exp_()
-    return stats, partial(_finish, logits, factor, slope, 0)
+    return stats, partial(_finish, logits, _probability(top, stats), slope, 0)
 
 
 def logit_gradient(
@@ -45,7 +44,9 @@ def logit_gradient(
     logits = head.logits(tokens.hidden, tokens.features)
     slope = cap_slope(head, logits)
     logits.sub_(torch.where(stats[:, COUNTED] > 0, stats[:, LSE], torch.inf)[:, None]).exp_()
-    return _finish(logits, torch.ones_like(stats[:, LSE]), slope, first, head, tokens, asked, stats, upstream)
+    return _finish(
+        logits, _probability(stats[:, LSE], stats), slope, first, head, tokens, asked, stats, upstream
+    )
 
 
 def rescale(source: Tensor, ratio: Tensor, target: Tensor) -> None:
@@ -53,6 +54,13 @@ def rescale(source: Tensor, ratio: Tensor, target: Tensor) -> None:
     size = 2**26 if source.is_cuda else 2**18
     for part, out in zip(source.view(-1).split(size), target.view(-1).split(size), strict=True):
         torch.mul(part, ratio.view(1), out=out)
+
+
+def _probability(logit: Tensor, stats: Tensor) -> Tensor:
+    """Going by way of the label avoids the rounding of a large log-sum-exp, which float32 would notice."""
+    finer = logit - stats[:, LABEL_LOGIT] - stats[:, NLL]
+    log_p = torch.where(stats[:, NLL] < stats[:, LSE].abs(), finer, logit - stats[:, LSE])
+    return log_p.exp_().masked_fill_(stats[:, COUNTED] == 0, 0)
 
 
 def cap_slope(head: Head, logits: Tensor) -> Tensor | None:
