@@ -24,7 +24,7 @@ def attribute_names(model):
 
 
 def test_import_needs_only_torch():
-    code = "import sys, logitless; sys.exit(bool({'transformers', 'peft'} & set(sys.modules)))"
+    code = "import sys, logitless; sys.exit(bool({'transformers', 'peft', 'trl'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 

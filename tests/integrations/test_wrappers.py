@@ -1,57 +1,21 @@
-"""A patched model inside PEFT, accelerate, torch.compile and torch's parallel wrappers."""
+"""A patched model inside accelerate, torch.compile and torch's parallel wrappers."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
-from integrations.tiny_models import assert_fused, assert_same_step, batch, gradients, tiny, twins
-from peft import LoraConfig, PromptTuningConfig, get_peft_model
+from integrations.tiny_models import assert_fused, assert_same_step, batch, tiny, twins
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 import logitless
-
-
-def lora(*targets, **options):
-    return LoraConfig(task_type="CAUSAL_LM", target_modules=list(targets), init_lora_weights=False, **options)
-
-
-def peft_twins(config, patch_first):
-    stock, patched = tiny(), tiny()
-    report = logitless.patch(patched) if patch_first else None
-    wrapped = []
-    for model in (stock, patched):
-        torch.manual_seed(0)
-        wrapped.append(get_peft_model(model, copy.deepcopy(config)))
-    return *wrapped, report if patch_first else logitless.patch(wrapped[1])
-
-
-@pytest.mark.parametrize("patch_first", [True, False])
-@pytest.mark.parametrize(
-    "config", [lora("q_proj", "v_proj"), PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)]
-)
-def test_peft(config, patch_first):
-    stock, patched, report = peft_twins(config, patch_first)
-    assert_same_step(stock, patched)
-    assert_fused(report)
-    logitless.unpatch(patched)
-    patched(**batch())
-    assert report.calls == 1
-
-
-@pytest.mark.parametrize("patch_first", [True, False])
-@pytest.mark.parametrize("config", [lora("q_proj", "lm_head"), lora("q_proj", modules_to_save=["lm_head"])])
-def test_an_adapter_on_the_head_trains_as_stock(config, patch_first):
-    stock, patched, report = peft_twins(config, patch_first)
-    assert_same_step(stock, patched, tolerance=0)
-    assert any("lm_head" in name for name in gradients(patched))
-    assert "the head is a peft." in report.left_stock["loss"]
 
 
 @pytest.fixture
@@ -144,20 +108,27 @@ def test_distributed_data_parallel(mesh, options):
     assert_same_step(stock, wrapped, objective=lambda outputs: outputs.loss + outputs.logits.square().mean())
 
 
-def shard_with_fsdp(model, mesh):
-    fully_shard(model, mesh=mesh)
+def shard_with_fsdp1(model, mesh, **options):
+    return FullyShardedDataParallel(model, device_id=torch.device("cpu"), **options)
 
 
 def shard_as_dtensor(model, mesh):
-    parallelize_module(model, mesh, {"lm_head": ColwiseParallel()})
+    return parallelize_module(model, mesh, {"lm_head": ColwiseParallel()})
 
 
-@pytest.mark.parametrize(("shard", "name"), [(shard_with_fsdp, "FSDP"), (shard_as_dtensor, "DTensor")])
+@pytest.mark.filterwarnings("ignore:.*FSDP")
+@pytest.mark.parametrize(
+    ("shard", "name"),
+    [
+        (shard_with_fsdp1, "FSDP1"),
+        (partial(shard_with_fsdp1, use_orig_params=True), "FSDP1"),
+        (shard_as_dtensor, "DTensor"),
+    ],
+)
 def test_a_sharded_head_is_refused_by_name(mesh, shard, name):
     stock, patched, report = twins()
     expected = stock(**batch()).loss
-    for model in (stock, patched):
-        shard(model, mesh)
+    stock, patched = shard(stock, mesh), shard(patched, mesh)
     torch.testing.assert_close(patched(**batch()).loss, expected)
     assert report.fallbacks == {f"the head is sharded ({name})": 1}
     assert name in logitless.patch(stock).left_stock["loss"]

@@ -4,7 +4,13 @@ import copy
 import inspect
 
 import torch
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
+from transformers import (
+    CONFIG_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedTokenizerFast,
+)
 
 import logitless
 
@@ -50,6 +56,24 @@ def tiny(family="llama", *, images=False, **overrides):
     if bias is not None:
         torch.nn.init.normal_(bias)
     return model.train()
+
+
+def character_tokenizer():
+    """One token for each ASCII character, after the three special ones."""
+    entries = ["<pad>", "<s>", "</s>", *map(chr, range(VOCAB - 3))]
+    tokenizer = Tokenizer(models.WordLevel({entry: i for i, entry in enumerate(entries)}, unk_token="?"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(r"[\s\S]"), "isolated")
+    tokenizer.decoder = decoders.Fuse()
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, pad_token="<pad>", bos_token="<s>", eos_token="</s>"
+    )
+
+
+def save_tiny(folder, *args, **kwargs):
+    """A model folder with a tokenizer, as `from_pretrained` reads it."""
+    tiny(*args, **kwargs).save_pretrained(folder)
+    character_tokenizer().save_pretrained(folder)
+    return str(folder)
 
 
 def twins(*args, **kwargs):

@@ -9,10 +9,12 @@ import torch
 from torch import Tensor, nn
 from transformers.loss.loss_utils import ForCausalLMLoss
 
+from logitless.integrations.adapters import head_layers, linear_parts, operands_of
 from logitless.integrations.lazy_logits import LazyLogits, lazy_linear
-from logitless.integrations.obstacles import loss_obstacle
+from logitless.integrations.obstacles import loss_obstacle, weight_obstacle
 from logitless.integrations.projection import Projection
 from logitless.integrations.report import Report
+from logitless.integrations.sharding import FSDP2, sharding_scheme, through_head_output, with_own_head
 from logitless.integrations.tail import Tail
 from logitless.integrations.targets import Targets
 from logitless.loss.record import record_engines
@@ -40,7 +42,9 @@ class FusedCall:
         self.engine: str | None = None
         self.head: Any = None
         self.projection: Projection | None = None
-        self._inputs: Any = None
+        self._operands: Any = None
+        self._head_obstacle: str | None = None
+        self._sharded_output: Tensor | None = None
         self._early_loss: Tensor | None = None
 
     def start(self) -> None:
@@ -51,7 +55,7 @@ class FusedCall:
                 self.obstacle = loss_obstacle(self.model)
             if self.obstacle:
                 return
-            self.head = self.model.get_output_embeddings()
+            self.head = head_layers(self.model)[-1]
             self._had_loss_function = "_loss_function" in vars(self.model)
             vars(self.head)["forward"] = MethodType(_head_forward, self.head)
             vars(self.model)["_loss_function"] = _loss_function
@@ -69,20 +73,31 @@ class FusedCall:
         if self.projection is not None:
             self.projection.in_forward = False
 
-    def project(self, hidden: Tensor) -> Tensor:
-        weight, bias = self.head.weight, self.head.bias
-        self._inputs = hidden, weight, bias
-        self.projection = Projection(hidden, weight, bias, self.report)
-        if self.expected and self.expected.head_rows == len(weight) and self.targets.fit(hidden):
+    def project(self, hidden: Tensor, has_options: bool) -> Tensor | None:
+        """Lazy logits, or None where only the head's own forward is right."""
+        parts = linear_parts(self.head)
+        if has_options:
+            self._head_obstacle = "the head is given more than hidden states (PEFT's adapter_names)"
+        else:
+            self._head_obstacle = next(filter(None, (weight_obstacle(part.weight) for part in parts)), None)
+        if self._head_obstacle:
+            return None
+        operands = operands_of(self.head, hidden)
+        sharded = any(sharding_scheme(part) == FSDP2 for part in parts)
+        self._operands = operands = with_own_head(operands) if sharded else operands
+        self.projection = Projection(operands, self.report)
+        if self.expected and self.expected.head_rows == len(operands.weight) and self.targets.fit(hidden):
             self._early_loss = self.compute_loss(self.targets, self.expected)
-        return lazy_linear(hidden, weight, bias, self.projection)
+        logits = lazy_linear(operands, self.projection)
+        self._sharded_output = logits if sharded else None
+        return logits
 
     def loss_of(self, logits: Tensor, targets: Targets, vocab_size: int) -> Tensor | None:
         """The fused loss, or None where only the stock loss is right."""
-        early_loss, self._early_loss = self._early_loss, None
+        loss, self._early_loss = self._early_loss, None
         expected, self.expected = self.expected, None
         if self.projection is None:
-            self.obstacle = "the loss does not come from the model's head"
+            self.obstacle = self._head_obstacle or "the loss does not come from the model's head"
         elif self.projection.needed_for:
             self.obstacle = f"the model applies `{self.projection.needed_for}` to its logits before the loss"
         elif not isinstance(logits, LazyLogits) or logits.recipe.projection is not self.projection:
@@ -93,15 +108,14 @@ class FusedCall:
             self.obstacle, self.tail = None, logits.recipe.tail
             if targets.same_as(self.targets):
                 self.expected = self.tail
-                if early_loss is not None and self.tail == expected:
-                    return early_loss
-            return self.compute_loss(targets, self.tail)
+            if loss is None or self.expected != expected:
+                loss = self.compute_loss(targets, self.tail)
+            return loss if self._sharded_output is None else through_head_output(loss, self._sharded_output)
         return None
 
     def compute_loss(self, targets: Targets, tail: Tail) -> Tensor:
-        hidden, weight, bias = self._inputs
         with record_engines() as engines:
-            loss = targets.loss(hidden, weight, bias, tail)
+            loss = targets.loss(self._operands, tail)
         self.engine = engines[-1] if engines else None  # none runs if every label is ignored
         return loss
 
@@ -110,11 +124,11 @@ class FusedCall:
 
 
 @torch.compiler.disable
-def _head_forward(head: nn.Linear, input: Tensor) -> Tensor:
-    call = _current.get()
-    if call is None or call.head is not head or call.projection is not None or type(input) is not Tensor:
-        return nn.Linear.forward(head, input)
-    return call.project(input)
+def _head_forward(head: nn.Module, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    call, logits = _current.get(), None
+    if call is not None and call.head is head and call.projection is None and type(input) is Tensor:
+        logits = call.project(input, has_options=bool(args or kwargs))
+    return type(head).forward(head, input, *args, **kwargs) if logits is None else logits
 
 
 @torch.compiler.disable

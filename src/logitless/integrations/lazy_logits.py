@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from logitless.integrations.operands import Operands
 from logitless.integrations.projection import Projection
+from logitless.integrations.sharding import is_fsdp_hook
 from logitless.integrations.tail import Tail
 
 aten = torch.ops.aten
@@ -35,16 +37,12 @@ def _on_values(name: str) -> Any:
     return method
 
 
-def _with_gradient_warning(name: str) -> Any:
-    def method(self: "LazyLogits", *args: Any) -> Any:
-        warnings.warn(
-            f"{name}: the gradient of a patched model's own loss does not pass through its logits. "
-            "To see it there, compute the loss from the logits, or unpatch the model.",
-            stacklevel=2,
-        )
-        return getattr(Tensor, name)(self, *args)
-
-    return method
+def _warn_of_missing_gradient(name: str) -> None:
+    warnings.warn(
+        f"{name}: the gradient of a patched model's own loss does not pass through its logits. "
+        "To see it there, compute the loss from the logits, or unpatch the model.",
+        stacklevel=3,
+    )
 
 
 class LazyLogits(Tensor):
@@ -131,8 +129,17 @@ class LazyLogits(Tensor):
     __reduce_ex__ = _on_values("__reduce_ex__")
     __deepcopy__ = _on_values("__deepcopy__")
     __repr__ = _on_values("__repr__")
-    register_hook = _with_gradient_warning("register_hook")
-    retain_grad = _with_gradient_warning("retain_grad")
+
+    def register_hook(self, hook: Callable[..., Any]) -> Any:
+        if is_fsdp_hook(hook):
+            return Tensor.register_hook(self, hook)
+        _warn_of_missing_gradient("register_hook")
+        # Under FSDP2 the loss runs these hooks without a gradient.
+        return Tensor.register_hook(self, lambda grad: None if grad is None else hook(grad))
+
+    def retain_grad(self) -> None:
+        _warn_of_missing_gradient("retain_grad")
+        Tensor.retain_grad(self)
 
 
 def _in_autograd_function() -> bool:
@@ -143,30 +150,29 @@ class _LazyLinear(torch.autograd.Function):
     """Backward runs only if something other than the fused loss depends on the logits."""
 
     @staticmethod
-    def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, projection: Projection
-    ) -> Tensor:
+    def forward(ctx: Any, projection: Projection, *tensors: Any) -> Tensor:
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(hidden, weight)
-        return LazyLogits(
-            Recipe(projection, Tail(head_rows=len(weight), width=len(weight))), projection.dtype
-        )
+        ctx.save_for_backward(*tensors)
+        rows = len(Operands(*tensors).weight)
+        return LazyLogits(Recipe(projection, Tail(head_rows=rows, width=rows)), projection.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         if grad is None:
-            return None, None, None, None
-        hidden, weight = ctx.saved_tensors
+            return (None,) * len(ctx.needs_input_grad)
+        hidden, weight, _, features, up = ctx.saved_tensors
+        _, needs_hidden, needs_weight, needs_bias, needs_features, needs_up = ctx.needs_input_grad
         rows = grad.reshape(-1, len(weight))
-        needs_hidden, needs_weight, needs_bias, _ = ctx.needs_input_grad
         return (
+            None,
             grad @ weight.to(grad.dtype) if needs_hidden else None,
             rows.T @ hidden.reshape(len(rows), -1).to(grad.dtype) if needs_weight else None,
             rows.sum(0) if needs_bias else None,
-            None,
+            grad @ up.to(grad.dtype) if needs_features else None,
+            rows.T @ features.reshape(len(rows), -1).to(grad.dtype) if needs_up else None,
         )
 
 
-def lazy_linear(hidden: Tensor, weight: Tensor, bias: Tensor | None, projection: Projection) -> LazyLogits:
-    """`F.linear(hidden, weight, bias)`, not computed yet."""
-    return _LazyLinear.apply(hidden, weight, bias, projection)
+def lazy_linear(operands: Operands, projection: Projection) -> LazyLogits:
+    """The product of `operands`, not computed yet."""
+    return _LazyLinear.apply(projection, *operands)

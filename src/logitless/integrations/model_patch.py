@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from torch._dynamo.symbolic_convert import InstructionTranslator
 
+from logitless.integrations import trl_seam
 from logitless.integrations.fused_call import FusedCall
 from logitless.integrations.projection import drop_head_copies
 from logitless.integrations.report import Report
@@ -56,6 +57,7 @@ def install(model: nn.Module, patch: ModelPatch) -> None:
         # Not a hook: PEFT calls the `forward` of the model that it wraps directly.
         attributes["forward"] = _PatchedForward(model)
         attributes["_replicate_for_data_parallel"] = _StockReplicator(model)
+        attributes.setdefault("get_output_embeddings", _HeadGetter(model))
     attributes[_ATTRIBUTE] = patch
 
 
@@ -64,7 +66,7 @@ def uninstall(model: nn.Module) -> None:
     if _ATTRIBUTE not in attributes:
         return
     if not _installed(model):
-        del attributes[_ATTRIBUTE], attributes["_replicate_for_data_parallel"]
+        _take_off(model)
     elif getattr(model.forward, "__func__", None) is _patched_function(type(model).forward):
         _strip(model)
     else:
@@ -88,9 +90,18 @@ def _installed(model: nn.Module) -> ModelPatch | None:
 
 def _strip(model: nn.Module) -> None:
     attributes = vars(model)
-    del attributes["forward"], attributes["_replicate_for_data_parallel"]
-    if (replaced := attributes.pop(_ATTRIBUTE).replaced_forward) is not None:
+    del attributes["forward"]
+    if (replaced := _take_off(model).replaced_forward) is not None:
         attributes["forward"] = replaced
+
+
+def _take_off(model: nn.Module) -> ModelPatch:
+    """Remove all that `install` added but the forward."""
+    attributes = vars(model)
+    del attributes["_replicate_for_data_parallel"]
+    if isinstance(attributes.get("get_output_embeddings"), _HeadGetter):
+        del attributes["get_output_embeddings"]
+    return attributes.pop(_ATTRIBUTE)
 
 
 class _ModelCallable:
@@ -131,6 +142,28 @@ class _StockReplicator(_ModelCallable):
         return replica
 
 
+class _HeadGetter(_ModelCallable):
+    """TRL may be imported after the patch, and its forward goes around ours. But it asks for the head."""
+
+    def __call__(self) -> nn.Module:
+        model: Any = self.__self__
+        report = _fusing_report(model)
+        if report is not None and (obstacle := _connect_trl()):
+            report.leave_stock(trl_seam.PART, obstacle)
+        return type(model).get_output_embeddings(model)
+
+
+def _fusing_report(model: nn.Module) -> Report | None:
+    patch = patch_of(model)
+    return None if patch is None or patch.bitwise else patch.report
+
+
+@torch.compiler.assume_constant_result
+def _connect_trl() -> str | None:
+    """torch.compile runs this while tracing, without a graph break."""
+    return trl_seam.connect(_fusing_report)
+
+
 @cache
 def _patched_function(class_forward: Callable[..., Any]) -> Callable[..., Any]:
     signature = inspect.signature(class_forward)
@@ -144,6 +177,8 @@ def _patched_function(class_forward: Callable[..., Any]) -> Callable[..., Any]:
         if patch is None:  # a reference to this function has outlived the patch
             return class_forward(model, *args, **kwargs)
         if labels is None or patch.bitwise or not patch.active or torch.compiler.is_exporting():
+            return stock_forward(model)(*args, **kwargs)
+        if kwargs.get("fused_lm_head"):  # patched after TRL: its forward is below ours, and has its own seam
             return stock_forward(model)(*args, **kwargs)
         if torch.compiler.is_dynamo_compiling() and _tracing_one_graph():
             patch.report.leave_stock("loss", _ONE_GRAPH)
@@ -196,8 +231,4 @@ _stop = torch.compiler.disable(FusedCall.stop)
 @torch.compiler.disable
 def _count(call: FusedCall) -> None:
     vars(call.model)[_ATTRIBUTE].record(call)
-    call.report.calls += 1
-    if call.obstacle:
-        call.report.fallbacks[call.obstacle] += 1
-    elif call.engine:
-        call.report.engines[call.engine] += 1
+    call.report.count(engine=call.engine, obstacle=call.obstacle)

@@ -6,49 +6,71 @@ import torch
 from torch import Tensor, nn
 from transformers.loss.loss_utils import ForCausalLMLoss
 
-_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+from logitless.head import DTYPES
+from logitless.integrations.adapters import head_layers, is_lora, linear_parts, lora_obstacle
+from logitless.integrations.sharding import FSDP2, is_fsdp_hook, sharding_scheme
 
 
 def loss_obstacle(model: Any) -> str | None:
     """Why this transformers model must run its stock loss as it is now, or None. Asked on every call."""
-    head = model.get_output_embeddings()
+    layers = head_layers(model)
+    head = layers[-1]
     if head is None:
         return "the model has no language-model head"
     if model.loss_function is not ForCausalLMLoss:
         return f"the model has its own loss_function ({_name(model.loss_function)})"
-    if sharding := sharding_scheme(head):
-        return f"the head is sharded ({sharding})"
-    if hasattr(head, "_hf_hook"):
-        return "accelerate offloads or dispatches the head (device_map)"
-    if not isinstance(head, nn.Linear) or type(head).forward is not nn.Linear.forward:
-        return f"the head is a {_name(head)}, not a plain torch.nn.Linear"
-    if "forward" in vars(head):
-        return "the head's forward has been replaced"
-    if head._forward_hooks or head._backward_hooks or head._backward_pre_hooks:
-        return "the head has hooks on its output or gradient, which need real logits"
-    if "weight" not in head._parameters:
-        return "the head's weight is computed (parametrized or pruned)"
-    if type(head.weight) not in (Tensor, nn.Parameter):
-        return f"the head's weight is a {_name(head.weight)}, not a plain tensor"
-    if head.weight.is_meta:
-        return "the head's weight is on the meta device"
-    if head.weight.dtype not in _DTYPES:
-        return f"the head's weight is {head.weight.dtype}, not bfloat16, float16 or float32"
     if torch._C._are_functorch_transforms_active():
         return "a torch.func transform is running"
+    parts = linear_parts(head)
+    obstacles = [
+        sharding_obstacle(layers[0]),
+        *map(_call_obstacle, [*layers, *parts]),
+        *map(_linear_obstacle, parts),
+    ]
+    if is_lora(head):
+        obstacles.append(lora_obstacle(head))
+        if any(part._forward_pre_hooks for part in parts):
+            obstacles.append("a layer inside the LoRA head has hooks, or is an FSDP2 unit of its own")
+    return next(filter(None, obstacles), None)
+
+
+def sharding_obstacle(head: nn.Module) -> str | None:
+    for module in head.modules():
+        if (scheme := sharding_scheme(module)) not in (None, FSDP2):
+            return f"the head is sharded ({scheme})"
     return None
 
 
-def sharding_scheme(module: nn.Module) -> str | None:
-    """What spreads this module's own parameters over ranks, if anything does."""
-    if getattr(module, "_is_fsdp_managed_module", False):
-        return "FSDP"
-    for parameter in module._parameters.values():
-        if hasattr(parameter, "ds_id"):
-            return "DeepSpeed ZeRO-3"
-        if hasattr(parameter, "device_mesh"):
-            return "DTensor"
+def weight_obstacle(weight: Tensor) -> str | None:
+    """Why our engines cannot multiply by this weight, or None."""
+    if type(weight) not in (Tensor, nn.Parameter):
+        return f"the head's weight is a {_name(weight)}, not a plain tensor"
+    if weight.is_meta:
+        return "the head's weight is on the meta device"
+    if weight.dtype not in DTYPES:
+        return f"the head's weight is {weight.dtype}, not bfloat16, float16 or float32"
     return None
+
+
+def _call_obstacle(layer: nn.Module) -> str | None:
+    if hasattr(layer, "_hf_hook"):
+        return "accelerate offloads or dispatches the head (device_map)"
+    if "forward" in vars(layer):
+        return "the head's forward has been replaced"
+    output_hooks = [hook for hook in layer._forward_hooks.values() if not is_fsdp_hook(hook)]
+    if output_hooks or layer._backward_hooks or layer._backward_pre_hooks:
+        return "the head has hooks on its output or gradient, which need real logits"
+    return None
+
+
+def _linear_obstacle(layer: nn.Module) -> str | None:
+    if not isinstance(layer, nn.Linear) or type(layer).forward is not nn.Linear.forward:
+        return f"the head is a {_name(layer)}, not a plain torch.nn.Linear"
+    if "weight" not in layer._parameters:
+        return "the head's weight is computed (parametrized or pruned)"
+    if sharding_scheme(layer) == FSDP2:
+        return None  # it shows its whole weight only while the head runs, and is asked then
+    return weight_obstacle(layer.weight)
 
 
 def _name(thing: object) -> str:

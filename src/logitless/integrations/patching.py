@@ -15,8 +15,10 @@ if TYPE_CHECKING:
 def patch(model: nn.Module, *, bitwise: bool = False) -> Report:
     """Make `model(..., labels=...)` compute its loss without building the logits, on this instance only.
 
+    TRL's trainers then get this model's log-probabilities from the same engines.
+
     Args:
-        model: A transformers causal or image-text model, bare or wrapped (PEFT, DDP, `torch.compile`).
+        model: A transformers causal or image-text model, bare or wrapped (PEFT, DDP, FSDP2, compile).
         bitwise: Keep every output equal to the unpatched model's bit for bit, so the loss stays stock.
 
     Returns:
@@ -73,10 +75,13 @@ def can_patch(model: nn.Module) -> Report:
 
 def _examine(core: nn.Module, planned: "ModelPatch") -> bool:
     """Fill in `planned`, and say whether it is worth installing."""
+    from logitless.integrations import trl_seam
     from logitless.integrations.model_patch import stock_forward
     from logitless.integrations.obstacles import loss_obstacle
     from logitless.integrations.trial import TrialError, run_trial
 
+    if obstacle := trl_seam.seam_obstacle():
+        planned.report.leave_stock(trl_seam.PART, obstacle)
     if obstacle := loss_obstacle(core):
         planned.report.leave_stock("loss", obstacle)
         return False

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from logitless.integrations.operands import Operands
 from logitless.integrations.report import Report
 
 # Loops often read the logits just after the optimizer's step. If unread logits of a trainable head are
@@ -22,20 +23,22 @@ _holding_copy: "WeakSet[Projection]" = WeakSet()
 class Projection:
     """The inputs of one call of a linear head, and the means to tell that they have changed since."""
 
-    def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, report: Report) -> None:
-        device = weight.device.type
-        self.dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+    def __init__(self, operands: Operands, report: Report) -> None:
+        hidden, weight, bias = operands[:3]
+        self.dtype = operands.dtype
         self.hidden = hidden.detach()
         self.in_forward = True
         self.needed_for: str | None = None
         self._report = report
         parameters = [weight] if bias is None else [weight, bias]
         self._head = [parameter.detach() for parameter in parameters]
+        # Made for this call alone, so nothing can change them.
+        self._low_rank = [tensor.detach() for tensor in operands.low_rank or ()]
         self._head_copy: list[Tensor] | None = None
         self._versions = _versions([self.hidden, *self._head])
         # Fused optimizers and writes through `.data` leave version counters alone, but not the values.
         self._samples = [_sample(tensor).clone() for tensor in (self.hidden, *self._head)]
-        if any(parameter.requires_grad for parameter in parameters):
+        if any(parameter.requires_grad and parameter.is_leaf for parameter in parameters):
             _watch_optimizers()
             _awaiting_step.add(self)
 
@@ -51,7 +54,11 @@ class Projection:
         self.needed_for = self.needed_for or needed_for
         self._report.logits_built += 1
         with torch.autocast(self.hidden.device.type, enabled=False):
-            return F.linear(*(tensor.to(self.dtype) for tensor in inputs)).contiguous()
+            logits = F.linear(*(tensor.to(self.dtype) for tensor in inputs)).contiguous()
+            if self._low_rank:
+                features, up = self._low_rank
+                logits += F.linear(features, up.to(features.dtype))
+        return logits
 
     def _unchanged(self, inputs: list[Tensor]) -> bool:
         watched = [self.hidden] if self._head_copy else inputs

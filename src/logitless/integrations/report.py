@@ -12,7 +12,7 @@ class Report:
         model: The name of the model's class.
         taken_over: Each part that runs on logitless, with what it computes.
         left_stock: Each part that does not, with the reason.
-        calls: Forward passes that were given labels.
+        calls: Forward passes that were given labels, TRL's among them.
         engines: How many of those calls each loss engine served.
         fallbacks: How many ran the stock loss, by reason.
         logits_built: How many times logits that had been skipped were needed after all.
@@ -33,6 +33,14 @@ class Report:
     def leave_stock(self, part: str, reason: str) -> None:
         self.taken_over.pop(part, None)
         self.left_stock[part] = reason
+
+    def count(self, *, engine: str | None = None, obstacle: str | None = None) -> None:
+        """Count one call. It has neither an engine nor an obstacle if every label was ignored."""
+        self.calls += 1
+        if obstacle:
+            self.fallbacks[obstacle] += 1
+        elif engine:
+            self.engines[engine] += 1
 
     def __bool__(self) -> bool:
         return "loss" in self.taken_over

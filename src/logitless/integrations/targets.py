@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from logitless.integrations.operands import Operands
 from logitless.integrations.tail import Tail
 from logitless.loss import linear_cross_entropy
 
@@ -47,18 +48,19 @@ class Targets(NamedTuple):
             and labels.numel() == hidden.shape[:-1].numel()
         )
 
-    def loss(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, tail: Tail) -> Tensor:
+    def loss(self, operands: Operands, tail: Tail) -> Tensor:
+        operands = operands.first_entries(tail.width)
+        hidden = operands.hidden
         labels = self.labels.to(hidden.device)
         if not self.aligned:
             labels = F.pad(labels, (0, 1), value=self.ignore_index)[..., 1:]
-        if tail.width < len(weight):
-            weight, bias = weight[: tail.width], None if bias is None else bias[: tail.width]
         count = self.token_count
         loss = linear_cross_entropy(
             hidden,
-            weight,
+            operands.weight,
             labels.reshape(hidden.shape[:-1]),
-            bias=bias,
+            bias=operands.bias,
+            low_rank=operands.low_rank,
             logit_scale=tail.logit_scale,
             softcap=tail.softcap,
             ignore_index=self.ignore_index,

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from logitless.integrations.fused_call import FusedCall
-from logitless.integrations.obstacles import sharding_scheme
 from logitless.integrations.report import Report
+from logitless.integrations.sharding import sharding_scheme
 from logitless.integrations.tail import Tail
 from logitless.integrations.targets import Targets
 
