@@ -1,0 +1,43 @@
+"""The examples run as their docstrings say, on a tiny model."""
+
+import re
+from pathlib import Path
+
+import pytest
+from integrations.launching import run_python, torchrun
+from integrations.tiny_models import save_tiny
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+pytestmark = pytest.mark.cpu_bound
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("model"))
+
+
+def assert_fused(printed, calls):
+    assert f"calls with labels: {calls} ({calls} portable, 0 stock)" in printed
+    assert "logits built on demand: 0" in printed
+
+
+def test_lora_trainer(model):
+    assert_fused(run_python(EXAMPLES / "lora_trainer.py", "--model", model, "--steps", 2), 2)
+
+
+def test_grpo(model):
+    pytest.importorskip("trl")
+    printed = run_python(EXAMPLES / "grpo.py", "--model", model, "--steps", 2)
+    assert "TRL: taken over" in printed
+    assert_fused(printed, 2)
+
+
+def test_distillation(model):
+    printed = run_python(EXAMPLES / "distillation.py", "--model", model)
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", printed)]
+    assert len(losses) == 10 and 0 < losses[-1] < losses[0]
+
+
+def test_fsdp2(model):
+    assert_fused(torchrun(2, EXAMPLES / "fsdp2.py", "--model", model, "--steps", 2), 2)
