@@ -8,6 +8,7 @@ from accelerate.state import AcceleratorState
 from integrations.launching import run_python
 from integrations.tiny_models import batch, character_tokenizer, gradients, save_tiny, tiny, twins
 from peft import LoraConfig
+from torch.distributed.fsdp import fully_shard
 from transformers import AutoModelForCausalLM
 
 import logitless
@@ -182,6 +183,19 @@ def test_what_we_cannot_serve_goes_back_to_trl(family, arguments, reason):
     stock, patched, report = trl_twins(family)
     torch.testing.assert_close(*(dict(fused(m, **arguments)) for m in (stock, patched)), rtol=0, atol=0)
     assert [reason in why for why in report.fallbacks.elements()] == [True] and not report.engines
+
+
+@pytest.mark.parametrize("head_alone", [True, False])
+def test_fsdp2(mesh, head_alone):
+    stock, patched, report = trl_twins()
+    for model in (stock, patched):
+        for unit in [model.lm_head, model] if head_alone else [model]:
+            fully_shard(unit, mesh=mesh, reshard_after_forward=True)
+        fused(model).loss.backward()
+    torch.testing.assert_close(
+        *([grad.to_local() for grad in gradients(m).values()] for m in (patched, stock))
+    )
+    assert report.engines.total() == report.calls == 1
 
 
 def test_zero_3_is_refused_by_name():

@@ -5,12 +5,10 @@ from functools import partial
 
 import pytest
 import torch
-import torch.distributed as dist
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
 from integrations.tiny_models import assert_fused, assert_same_step, batch, tiny, twins
 from torch._dynamo.testing import CompileCounterWithBackend
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
@@ -89,13 +87,6 @@ def test_a_data_parallel_replica_runs_its_own_weights():
     replica = patched._replicate_for_data_parallel()
     assert replica.forward.__self__ is replica
     assert "DataParallel" in report.left_stock["loss"]
-
-
-@pytest.fixture
-def mesh():
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    yield init_device_mesh("cpu", (1,))
-    dist.destroy_process_group()
 
 
 @pytest.mark.parametrize("options", [{}, {"find_unused_parameters": True}, {"static_graph": True}], ids=str)
