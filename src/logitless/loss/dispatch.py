@@ -18,6 +18,7 @@ T = TypeVar("T")
 METHODS = ("auto", "dense", "screened")
 # Multiply-adds in one product, from which waiting for the device to count the ignored tokens pays.
 _WORTH_A_SYNC = 2**37
+_MULTIPLY_ADDS_PER_MS = 3.6e11
 
 
 def forward(job: Job, method: str) -> tuple[Tensor, Backward]:
@@ -133,6 +134,8 @@ def _screen_pays(job: Job, density: float) -> bool:
     """Compare the engines' costs on an H100, in units of one dense product."""
     # Per-token results must not depend on whether gradients are wanted.
     head, sums = job.head, job.needs.hidden + job.needs.head if job.objective.scalar else 1
-    launches = 2**38 / (job.count * head.vocab * head.dim) * (0.5 + 0.25 * sums)
+    millisecond = _MULTIPLY_ADDS_PER_MS / (job.count * head.vocab * head.dim)
     exact = 1.4 * 4096 / head.vocab + density * (0.5 + 2.8 * sums)
-    return 0.65 + 350 / head.dim + exact + launches < 1.1 + 150 / head.dim + sums
+    device_cost = 0.65 + 350 / head.dim + exact + 0.7 * millisecond
+    host_cost = (2.6 + 0.8 * sums) * millisecond  # its many launches
+    return max(device_cost, host_cost) < 1.1 + 150 / head.dim + sums
