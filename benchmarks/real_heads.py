@@ -79,9 +79,8 @@ def main() -> None:
         stock, truth = (results(reference.log_probs, x) for x in (sample, sample.to(DEVICE, torch.float32)))
         print(f"{name}{' (the guard chose the dense engine)' if dense.called else ''}")
         for key, exact in truth.items():
-            print(
-                f"  {key:9}  ours {relative_error(ours[key], exact):.3%}  stock {relative_error(stock[key], exact):.3%}"
-            )
+            errors = relative_error(ours[key], exact), relative_error(stock[key], exact)
+            print("  {:9}  ours {:.3%}  stock {:.3%}".format(key, *errors))
         moved = torch.stack(rebatched, 1).flatten() - ours["log_probs"]
         print(f"  rebatching moves log_probs by {moved.square().mean().sqrt():.5f}", flush=True)
 
