@@ -14,6 +14,7 @@ from unittest import mock
 import numpy as np
 import torch
 import triton.language as tl
+from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
 
@@ -36,6 +37,7 @@ def _as_float32(handle):
 def repair():
     stock_cast, stock_dot = InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot
     stock_binary, stock_patch = InterpreterBuilder.binary_op, interpreter._patch_lang_tensor
+    stock_to_tensor = TritonSemantic.to_tensor
 
     def cast(builder, source, dtype):
         source = _as_float32(source)
@@ -59,6 +61,11 @@ def repair():
         result = stock_binary(builder, *arguments)
         return TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
 
+    def to_tensor(semantic, value, *options, **keywords):
+        # Only here does `constant - tensor` come wrapped as a constant, which Triton 3.9 refuses.
+        value = value.value if isinstance(value, tl.constexpr) else value
+        return stock_to_tensor(semantic, value, *options, **keywords)
+
     def patch_tensor(tensor, scope):
         stock_patch(tensor, scope)
         # Scalars are one-element arrays, which NumPy 2.4 refuses as loop bounds.
@@ -66,6 +73,7 @@ def repair():
 
     InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot = cast, dot
     InterpreterBuilder.binary_op, interpreter._patch_lang_tensor = binary, patch_tensor
+    TritonSemantic.to_tensor = to_tensor
     _hasten()
     _free_arguments_promptly()
 
