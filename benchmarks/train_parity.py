@@ -78,7 +78,7 @@ def train(texts: list[Tensor], steps: int, arm: str, tied: bool, seed: int) -> t
         starts = torch.randint(len(training) - LENGTH, (steps, BATCH, 1))
         offsets = torch.arange(LENGTH + 1)
     optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), weight_decay=0.1, fused=True)
-    with mock.patch.object(dispatch, "_dense", wraps=dispatch._dense) as dense:
+    with mock.patch.object(dispatch, "dense_blocks", wraps=dispatch.dense_blocks) as dense:
         for step in range(steps):
             decay = 0.525 + 0.475 * math.cos(math.pi * step / steps)
             optimizer.param_groups[0]["lr"] = 1.5e-3 * min((step + 1) / 100, decay)
@@ -87,8 +87,6 @@ def train(texts: list[Tensor], steps: int, arm: str, tied: bool, seed: int) -> t
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             optimizer.zero_grad()
-            dense.call_args_list.clear()  # or it would keep every step's tensors
-            dense.mock_calls.clear()
     code, prose = (evaluate(model, text) for text in held_out)
     return code, prose, dense.call_count
 

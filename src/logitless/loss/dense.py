@@ -5,6 +5,9 @@ It takes the cheapest route that the workspace allows:
 - whole: one block, kept from forward to backward (three products);
 - early: blocks of tokens whose gradients are made during forward, for a scalar loss (three);
 - recomputed: backward makes the logits again, by vocabulary slice (four, or five in a tight space).
+
+A float32 gradient is its own float32 sum, so float32 always goes by blocks of tokens. Recomputing the
+very blocks of the forward pass also repeats their rounding, which at that precision matters.
 """
 
 from functools import partial
@@ -15,7 +18,7 @@ from torch import Tensor
 
 from logitless.head import product32
 from logitless.kernels.tiles import round_down
-from logitless.loss.blocks import ENTRY_INPUTS, TOKEN_INPUTS, Blocks
+from logitless.loss.blocks import ENTRY_INPUTS, TOKEN_INPUTS, Blocks, LogitGradient
 from logitless.loss.job import STAT_COLUMNS, Backward, Gradients, Job, Span, Tokens, Upstream
 
 # With fewer tokens a chunk, moving the head costs more than a fourth product.
@@ -28,7 +31,8 @@ def forward(job: Job, blocks: Blocks) -> tuple[Tensor, Backward]:
     head, count, scalar = job.head, job.count, job.objective.scalar
     scratch_bytes, copy_bytes = blocks.statistics_bytes(head), 10 * _width(job)
     token_bytes = max((head.vocab + 256) * blocks.logit_bytes(head) * 65 // 64, scratch_bytes) + copy_bytes
-    chunk, sum_bytes = blocks.chunk_tokens(head), _sum_bytes(job) * head.vocab
+    wide = head.weight.dtype == torch.float32
+    chunk, sum_bytes = blocks.chunk_tokens(head), 0 if wide else _sum_bytes(job) * head.vocab
     room = chunk * token_bytes + sum_bytes if job.workspace is None else _usable(job)
     # This does not depend on which gradients are needed, and so neither do per-token results.
     plain_chunk = max(chunk, _TRANSIENT_BYTES // scratch_bytes)
@@ -41,9 +45,11 @@ def forward(job: Job, blocks: Blocks) -> tuple[Tensor, Backward]:
         if fits and (scalar or count <= plain_chunk):
             return _whole(job, blocks)
         chunk = (room - sum_bytes) // token_bytes
-        if scalar and chunk >= _FEWEST_EARLY_TOKENS:
-            return _early(job, blocks, round_down(chunk, 128))
+        if scalar and (wide or chunk >= _FEWEST_EARLY_TOKENS):
+            return _early(job, blocks, _whole_tiles(chunk))
     stats = _statistics(job, blocks, plain_chunk)
+    if wide:
+        return stats, partial(_repeated, blocks, stats, plain_chunk)
     return stats, partial(_recomputed, blocks, stats, room)
 
 
@@ -70,7 +76,7 @@ def _usable(job: Job) -> int:
 def _sum_bytes(job: Job) -> int:
     """Bytes for each vocabulary entry to sum the head's gradients in float32."""
     weight, up = job.head.weight, job.head.up
-    rounded_product = 0 if weight.is_cuda or weight.dtype == torch.float32 else 2
+    rounded_product = 0 if weight.is_cuda else 2
     width = weight.shape[1] * job.needs.weight + (up.shape[1] if up is not None and job.needs.up else 0)
     return (4 + rounded_product) * width
 
@@ -123,6 +129,26 @@ def _token_tables(job: Job) -> dict[str, Tensor]:
     return {name: job.per_token(rows.shape[1], rows.dtype) for name, rows in inputs.items()}
 
 
+def _add_block(
+    totals: dict[str, Tensor], job: Job, gradient: LogitGradient, tokens: Tokens, span: Span
+) -> None:
+    """Take in the gradients of a block of tokens that spans the vocabulary."""
+    for name in _needed(job, ENTRY_INPUTS):
+        totals[name] = product32(*gradient.operands(name, tokens), add_to=totals.get(name))
+    for name in _needed(job, TOKEN_INPUTS):
+        totals[name][span] = gradient.of_tokens(name, job.head)
+
+
+def _repeated(blocks: Blocks, stats: Tensor, chunk: int, job: Job, grad: Any) -> Gradients:
+    totals, upstream = _token_tables(job), job.objective.upstream(stats, job.tokens.labels, grad)
+    for span in job.spans(_whole_tiles(chunk)):
+        tokens = job.tokens.take(span)
+        gradient = blocks.logit_gradient(0, job.head, tokens, job.asked, stats[span], upstream.take(span))
+        _add_block(totals, job, gradient, tokens, span)
+        del gradient
+    return Gradients(**totals)
+
+
 def _early(job: Job, blocks: Blocks, chunk: int) -> tuple[Tensor, Backward]:
     head, unit = job.head, _stand_in_gradient(job)
     stats, totals = job.per_token(STAT_COLUMNS, torch.float32), _token_tables(job)
@@ -131,10 +157,7 @@ def _early(job: Job, blocks: Blocks, chunk: int) -> tuple[Tensor, Backward]:
         part, finish = blocks.statistics_for_backward(head, tokens, job.asked)
         stats[span] = part
         gradient = finish(head, tokens, job.asked, part, job.objective.upstream(part, tokens.labels, unit))
-        for name in _needed(job, ENTRY_INPUTS):
-            totals[name] = product32(*gradient.operands(name, tokens), add_to=totals.get(name))
-        for name in _needed(job, TOKEN_INPUTS):
-            totals[name][span] = gradient.of_tokens(name, head)
+        _add_block(totals, job, gradient, tokens, span)
         del finish, gradient  # before the next block is allocated
 
     def backward(job: Job, grad: Tensor) -> Gradients:

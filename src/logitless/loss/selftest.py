@@ -75,7 +75,9 @@ def self_test(engine: str, variant: Variant) -> dict[str, Comparison]:
     weights = torch.randn(
         _TOKENS, generator=torch.Generator("cpu").manual_seed(1), device="cpu", dtype=torch.float32
     )
-    stock, truth = (_by_reference(on_cpu, dtype, weights) for dtype in (variant.dtype, torch.float64))
+    truth = _by_reference(on_cpu, torch.float64, weights)
+    # Stock's 16-bit error is the same anywhere, and the CPU spares loading its GPU kernels.
+    stock = _by_reference(job if variant.dtype == torch.float32 else on_cpu, variant.dtype, weights)
     upstream = [weights.to(device), None, None, weights.to(device)]
 
     comparisons = {}
@@ -133,13 +135,13 @@ def _by_reference(job: Job, dtype: torch.dtype, weights: Tensor) -> dict[str, Te
             logits = results["logits"] = reference.logits(*given[:2], **options)
             if job.asked.entry_weights is not None:
                 results["logit sum"] = logits @ job.asked.entry_weights.to(logits.dtype) * counted
-    ((results["loss"] + results.get("logit sum", 0)) * weights).sum().backward()
+    ((results["loss"] + results.get("logit sum", 0)) * weights.to(job.device)).sum().backward()
     gradients = {
         f"{name} gradient": x.grad
         for (name, x), need in zip(given._asdict().items(), job.needs, strict=True)
         if need
     }
-    return {name: result.detach() for name, result in results.items()} | gradients
+    return {name: result.detach().cpu() for name, result in (results | gradients).items()}
 
 
 def _outcomes(engine: str, job: Job, upstream: list[Tensor | None]) -> dict[str, tuple[Tensor, Any]]:
