@@ -85,7 +85,8 @@ def stock_forward(model: nn.Module) -> Callable[..., Any]:
 def _installed(model: nn.Module) -> ModelPatch | None:
     """The model's patch, unless someone has put the class's forward back, as accelerate's unwrapping can."""
     forward = getattr(model.forward, "__func__", None)
-    return None if forward is type(model).forward else vars(model).get(_ATTRIBUTE)
+    restored = forward in (type(model).forward, inspect.unwrap(type(model).forward))
+    return None if restored else vars(model).get(_ATTRIBUTE)
 
 
 def _strip(model: nn.Module) -> None:
@@ -119,7 +120,9 @@ class _PatchedForward(_ModelCallable):
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model)
-        update_wrapper(self, MethodType(type(model).forward, model), updated=())
+        # accelerate binds whatever `__wrapped__` leads to, so that must not be bound already.
+        update_wrapper(self, type(model).forward, updated=())
+        self.__signature__ = inspect.signature(MethodType(type(model).forward, model))
         self.__code__ = type(model).forward.__code__  # torch.export reads it
         self.__func__ = _patched_function(type(model).forward)
 
@@ -176,7 +179,7 @@ def _patched_function(class_forward: Callable[..., Any]) -> Callable[..., Any]:
         patch = getattr(model, _ATTRIBUTE, None)
         if patch is None:  # a reference to this function has outlived the patch
             return class_forward(model, *args, **kwargs)
-        if labels is None or patch.bitwise or not patch.active or torch.compiler.is_exporting():
+        if labels is None or patch.bitwise or not patch.active or _exporting():
             return stock_forward(model)(*args, **kwargs)
         if kwargs.get("fused_lm_head"):  # patched after TRL: its forward is below ours, and has its own seam
             return stock_forward(model)(*args, **kwargs)
@@ -189,6 +192,12 @@ def _patched_function(class_forward: Callable[..., Any]) -> Callable[..., Any]:
     vars(forward).pop("__wrapped__")
     vars(forward)["__signature__"] = signature
     return forward
+
+
+@torch.compiler.assume_constant_result
+def _exporting() -> bool:
+    """Traced rather than run, torch 2.11 answers True under torch.compile too."""
+    return torch.compiler.is_exporting()
 
 
 @torch.compiler.assume_constant_result
