@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 METHODS = ("auto", "dense", "screened")
 # Multiply-adds in one product, from which waiting for the device to count the ignored tokens pays.
-_WORTH_A_SYNC = 2**37
+_WORTH_A_SYNC = 2**38
 _MULTIPLY_ADDS_PER_MS = 3.6e11
 
 
