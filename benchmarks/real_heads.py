@@ -1,6 +1,6 @@
 """The screened engine's errors beside stock's, on three real heads as they are.
 
-Without a GPU the kernels run in Triton's interpreter, which takes about ten minutes.
+Without a GPU the kernels run in Triton's interpreter, which takes about twenty minutes.
 
     PYTHONPATH=tests python benchmarks/real_heads.py [--text FILE] [--tokens 512]
 """
