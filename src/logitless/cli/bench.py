@@ -11,8 +11,7 @@ import torch
 from logitless.bench import heads, peers, tasks
 from logitless.bench.measure import Row, measure
 from logitless.bench.text import read_text
-from logitless.cli.compare import DEFAULT_MODEL
-from logitless.cli.options import add_device, chosen_device
+from logitless.cli.options import DEFAULT_MODEL, add_device, chosen_device
 from logitless.cli.output import environment, print_environment, print_table
 from logitless.loss.dispatch import METHODS
 

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from logitless.bench.memory import peak_bytes
 from logitless.bench.text import read_text
+from logitless.cli.options import DEFAULT_MODEL, chosen_device
 from logitless.integrations import patch
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _MIN_STEPS = 3  # one to warm up, one to time, one to measure memory
 _MAX_CHARACTERS_PER_TOKEN = 64  # bounds how much of a large file is tokenized
 
@@ -52,9 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    device = torch.device(args.device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    if device.type == "cuda" and not torch.cuda.is_available():
-        raise ValueError("--device cuda: PyTorch sees no GPU")
+    device = chosen_device(args.device)
     text = read_text(args.text)
     workload = _workload(args, device)
     batches = _batches(args, text, workload).to(device)

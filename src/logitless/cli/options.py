@@ -4,6 +4,8 @@ import argparse
 
 import torch
 
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
 
 def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="cpu, cuda, cuda:1, ... (default: cuda if there is a GPU)")
