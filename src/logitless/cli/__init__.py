@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from logitless.cli import bench, check, compare
+from logitless.cli.discovery import modules_with
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -11,7 +11,7 @@ def main(argv: list[str] | None = None) -> int:
         prog="logitless", description="A language model's head, without the logits."
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in {"check": check, "compare": compare, "bench": bench}.items():
+    for name, module in modules_with("add_arguments", __name__).items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(run=module.run)

@@ -1,26 +1,21 @@
-"""Time an op beside the bare products and the installed peers."""
+"""Time the losses beside the bare products and the installed peers."""
 
 import argparse
 import json
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 
 from logitless.bench import heads, peers, tasks
 from logitless.bench.measure import Row, measure
-from logitless.bench.text import read_text
-from logitless.cli.options import DEFAULT_MODEL, add_device, chosen_device
+from logitless.cli.bench.options import add_head, add_timing, chosen_heads
+from logitless.cli.options import chosen_device
 from logitless.cli.output import environment, print_environment, print_table
 from logitless.loss.dispatch import METHODS
 
-_DEFAULT_TOKENS = {"cuda": 8192}
-_FEW_TOKENS = 1024
 
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    ops = parser.add_subparsers(required=True, metavar="OP")
+def add_ops(ops: Any) -> None:
     loss = _add_op(ops.add_parser("loss", help="linear_cross_entropy"), tasks.loss, "method")
     log_probs = _add_op(
         ops.add_parser("log-probs", help="linear_log_probs with entropy"),
@@ -45,33 +40,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _add_op(
     op: argparse.ArgumentParser, task: Callable[..., tasks.Task], *own: str
 ) -> argparse.ArgumentParser:
-    op.set_defaults(task=task, options=("softcap", "workspace_mib", *own), ignore=0.0)
-    source = op.add_mutually_exclusive_group().add_argument
-    source("--model", default=DEFAULT_MODEL, help="capture this model's head (default: %(default)s)")
-    source("--head", type=Path, metavar="FILE", help="read a head that --save-head wrote")
-    source("--flat", action="store_true", help="random weights, whose softmax is flat; needs --shape")
+    op.set_defaults(bench=_bench, task=task, options=("softcap", "workspace_mib", *own), ignore=0.0)
+    add_head(op)
     add = op.add_argument
-    add("--text", type=Path, metavar="FILE", help="UTF-8 text to capture on (default: text from Python)")
-    add("--save-head", type=Path, metavar="FILE", help="write the captured head, as safetensors")
-    add("--shape", type=_shape, nargs="+", metavar="TOKENSxDIMxVOCAB", help="lift the head to these shapes")
-    add("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
     only = op.add_mutually_exclusive_group().add_argument
     only("--frozen", action="store_true", help="no gradient for the head")
     only("--no-grad", action="store_true", help="forward alone")
     add("--softcap", type=float)
     add("--workspace-mib", type=float)
     add("--peers", nargs="*", choices=peers.NAMES, help="(default: all; on a CPU, all but compile)")
-    add("--seconds", type=float, default=1.0, help="time to spend on each (default: %(default)s)")
-    add("--json", action="store_true")
-    add_device(op)
+    add_timing(op)
     return op
 
 
-def run(args: argparse.Namespace) -> int:
+def _bench(args: argparse.Namespace) -> int:
     device = chosen_device(args.device)
-    if args.flat and not args.shape:
-        raise ValueError("--flat needs --shape")
-    real = None if args.flat else _real_head(args, device)
     names = args.peers
     if names is None:
         names = [name for name in peers.NAMES if name != "compile" or device.type == "cuda"]
@@ -80,14 +63,10 @@ def run(args: argparse.Namespace) -> int:
     state = ("forward alone", "frozen", "trained")[gradients]
     if not args.json:
         print_environment(device)
-    results, shapes = [], cast(list[Any], args.shape or [None])
-    for shape in shapes:
-        sample = (
-            heads.flat(*shape, device=device) if real is None else heads.lift(real, *shape) if shape else real
-        )
-        sample = _ignoring(sample.to(device, getattr(torch, args.dtype)), args.ignore)
+    results = []
+    for sample, inputs in chosen_heads(args, device):
+        sample = _ignoring(sample, args.ignore)
         rows = measure(args.task(sample, **options), sample, gradients, names, args.seconds)
-        inputs = "flat" if real is None else "real" if sample.weight.shape == real.weight.shape else "lifted"
         sizes = [*sample.hidden.shape, len(sample.weight)]
         results.append({"shape": sizes, "inputs": inputs, "rows": [row._asdict() for row in rows]})
         if not args.json:
@@ -108,32 +87,10 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _shape(text: str) -> tuple[int, ...]:
-    sizes = text.lower().replace("\N{MULTIPLICATION SIGN}", "x").split("x")
-    if len(sizes) != 3 or not all(size.isdecimal() and int(size) > 0 for size in sizes):
-        raise argparse.ArgumentTypeError(f"{text!r} is not TOKENSxDIMxVOCAB, such as 8192x2048x152064")
-    return tuple(map(int, sizes))
-
-
 def _share(text: str) -> float:
     if not 0 <= float(text) < 1:
         raise argparse.ArgumentTypeError(f"{text} is not at least 0 and below 1")
     return float(text)
-
-
-def _real_head(args: argparse.Namespace, device: torch.device) -> heads.Sample:
-    if args.head:
-        sample = heads.load(args.head)
-    else:
-        tokens = (
-            max(shape[0] for shape in args.shape)
-            if args.shape
-            else _DEFAULT_TOKENS.get(device.type, _FEW_TOKENS)
-        )
-        sample = heads.capture(args.model, read_text(args.text), min(tokens, 8192), device)
-    if args.save_head:
-        heads.save(sample, args.save_head)
-    return sample.to(device, torch.float32)
 
 
 def _ignoring(sample: heads.Sample, share: float) -> heads.Sample:

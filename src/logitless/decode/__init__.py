@@ -1,0 +1,1 @@
+"""The graph step and the generation loop."""
