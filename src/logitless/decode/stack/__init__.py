@@ -1,0 +1,1 @@
+"""Fused transformer layers for passes over a few rows."""
