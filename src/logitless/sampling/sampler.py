@@ -1,0 +1,54 @@
+"""`sample`: a token from each row of logits."""
+
+import torch
+from torch import Tensor
+
+from logitless.head import DTYPES, check_tensor
+from logitless.sampling import portable
+from logitless.sampling.options import Options, Real, Sampled, Whole, checked_options
+
+
+def sample(
+    logits: Tensor,
+    *,
+    temperature: Real = 1.0,
+    top_k: Whole = 0,
+    top_p: Real = 1.0,
+    min_p: Real = 0.0,
+    seed: Whole | None = None,
+    step: Whole = 0,
+    stats: bool = False,
+) -> Sampled:
+    """Draw a token from each row of `[..., vocab]` logits, with no host sync.
+
+    The filters apply in the order below, with transformers' meanings. Each option is a number or one value
+    a row. Ties go to the lowest id.
+
+    Args:
+        temperature: Divides the logits. 0 is greedy.
+        top_k: Keep exactly this many of the largest logits. 0 keeps all.
+        top_p: Keep the fewest of those whose share of their mass reaches this.
+        min_p: Keep what is at least this share as likely as the likeliest token.
+        seed: One seed gives each row a stream by its position; a seed a row ignores position.
+            None follows `torch.manual_seed`.
+        step: With the seed, selects the noise. Advance it for each new token.
+        stats: Also give the token's log-probability and the entropy, in float32, of the softmax at
+            `temperature` (at 1 for a greedy row) before any filter.
+
+    Returns:
+        `(tokens, ok, argmax, log_probs, entropy)`. `ok` is false for a row with NaN or +inf, with nothing
+        but -inf, or with a tensor option out of range; its token is in range but means nothing.
+    """
+    check_tensor("logits", logits, getattr(logits, "device", None))
+    if logits.dtype not in DTYPES:
+        raise TypeError(f"logits must be bfloat16, float16 or float32, not {logits.dtype}")
+    if logits.ndim == 0 or logits.shape[-1] == 0:
+        raise ValueError(f"logits must be [..., vocab], not {tuple(logits.shape)}")
+    shape = logits.shape[:-1]
+    options = checked_options(shape, logits.device, temperature, top_k, top_p, min_p, seed, step)
+    return draw(logits.detach().reshape(-1, logits.shape[-1]), options, stats).shaped(shape)
+
+
+def draw(logits: Tensor, options: Options, stats: bool) -> Sampled:
+    with torch.autocast(logits.device.type, enabled=False):
+        return portable.draw(logits, options, stats)
