@@ -11,7 +11,7 @@ from logitless.dflash.drafter import Drafter
 class Context(Protocol):
     """A static cache in which a slot is a position. The caller keeps the lengths. Nothing here syncs."""
 
-    keys: list[Tensor]  # for each layer, contiguous [batch, key heads, capacity, head width]
+    keys: list[Tensor]  # for each layer, [batch, key heads, capacity, head width]
     values: list[Tensor]
 
     def add(self, taps: Tensor, starts: Tensor) -> None:
@@ -51,4 +51,10 @@ class PortableContext:
 
 def open_context(drafter: Drafter, embedding: Tensor, batch: int, capacity: int) -> Context:
     """The fastest context for a drafter that `Drafter.beside` has placed."""
-    return PortableContext(drafter, embedding, batch, capacity)
+    from logitless.dflash.fused_selftest import obstacle
+
+    if obstacle(drafter):
+        return PortableContext(drafter, embedding, batch, capacity)
+    from logitless.dflash.fused import FusedContext
+
+    return FusedContext(drafter, embedding, batch, capacity)
