@@ -263,8 +263,10 @@ def test_an_altered_model_runs_stock_and_says_why(reason):
     assert [reason in why for why in report.fallbacks] == [True]
 
     before = attribute_names(stock)
-    assert reason in logitless.patch(stock).left_stock["loss"]
-    assert attribute_names(stock) == before
+    report = logitless.patch(stock)
+    assert reason in report.left_stock["loss"]
+    assert ("generate" in report.taken_over) == (reason == "own loss_function")
+    assert (attribute_names(stock) != before) == bool(report.taken_over)
 
 
 class Customised(LlamaForCausalLM):

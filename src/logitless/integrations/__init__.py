@@ -1,6 +1,7 @@
 """The only code that knows the internals of transformers and its ecosystem."""
 
+from logitless.integrations.decoding.decoder import Decoder
 from logitless.integrations.patching import can_patch, patch, unpatch
 from logitless.integrations.report import Report
 
-__all__ = ["Report", "can_patch", "patch", "unpatch"]
+__all__ = ["Decoder", "Report", "can_patch", "patch", "unpatch"]

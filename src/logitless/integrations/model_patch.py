@@ -1,9 +1,9 @@
-"""The state that a patched model carries, and the forward that it gets."""
+"""The state that a patched model carries, and the methods that it gets."""
 
 import inspect
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, partial, update_wrapper, wraps
 from types import MethodType
 from typing import Any
@@ -13,6 +13,7 @@ from torch import nn
 from torch._dynamo.symbolic_convert import InstructionTranslator
 
 from logitless.integrations import trl_seam
+from logitless.integrations.decoding.kept import Kept
 from logitless.integrations.fused_call import FusedCall
 from logitless.integrations.projection import drop_head_copies
 from logitless.integrations.report import Report
@@ -30,6 +31,9 @@ class ModelPatch:
     report: Report
     bitwise: bool = False
     active: bool = True
+    fuses_loss: bool = False
+    routes_generate: bool = False
+    kept: Kept = field(default_factory=Kept)
     expected: Tail | None = None
     replaced_forward: Callable[..., Any] | None = None
     """The instance's own forward before the patch, such as accelerate's autocast wrapper."""
@@ -58,6 +62,9 @@ def install(model: nn.Module, patch: ModelPatch) -> None:
         attributes["forward"] = _PatchedForward(model)
         attributes["_replicate_for_data_parallel"] = _StockReplicator(model)
         attributes.setdefault("get_output_embeddings", _HeadGetter(model))
+    if patch.routes_generate:
+        for name, method in _DECODING_METHODS.items():
+            attributes.setdefault(name, method(model))
     attributes[_ATTRIBUTE] = patch
 
 
@@ -65,6 +72,7 @@ def uninstall(model: nn.Module) -> None:
     attributes = vars(model)
     if _ATTRIBUTE not in attributes:
         return
+    attributes[_ATTRIBUTE].kept.forget()
     if not _installed(model):
         _take_off(model)
     elif getattr(model.forward, "__func__", None) is _patched_function(type(model).forward):
@@ -100,8 +108,9 @@ def _take_off(model: nn.Module) -> ModelPatch:
     """Remove all that `install` added but the forward."""
     attributes = vars(model)
     del attributes["_replicate_for_data_parallel"]
-    if isinstance(attributes.get("get_output_embeddings"), _HeadGetter):
-        del attributes["get_output_embeddings"]
+    for name in ("get_output_embeddings", *_DECODING_METHODS):
+        if isinstance(attributes.get(name), _ModelCallable):
+            del attributes[name]
     return attributes.pop(_ATTRIBUTE)
 
 
@@ -138,10 +147,8 @@ class _StockReplicator(_ModelCallable):
         model = self.__self__
         replica = type(model)._replicate_for_data_parallel(model)
         _strip(replica)
-        if patch := patch_of(model):
-            patch.report.leave_stock(
-                "loss", "DataParallel runs unpatched replicas (use DistributedDataParallel)"
-            )
+        if (report := _fusing_report(model)) is not None:
+            report.leave_stock("loss", "DataParallel runs unpatched replicas (use DistributedDataParallel)")
         return replica
 
 
@@ -156,9 +163,51 @@ class _HeadGetter(_ModelCallable):
         return type(model).get_output_embeddings(model)
 
 
+class _RoutedGenerate(_ModelCallable):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__(model)
+        self._stock = type(model).generate  # type: ignore[attr-defined]
+        self.__doc__, self.__name__ = self._stock.__doc__, "generate"
+        self.__signature__ = inspect.signature(MethodType(self._stock, model))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        from logitless.integrations.decoding.route import generate
+
+        model = self.__self__
+        patch = vars(model).get(_ATTRIBUTE)
+        if patch is None or not (patch.active and patch.routes_generate):
+            return self._stock(model, *args, **kwargs)
+        return generate(model, patch.kept, patch.report, args, kwargs)
+
+
+class _ReleasingTrain(_ModelCallable):
+    def __call__(self, mode: bool = True) -> nn.Module:
+        model = self.__self__
+        if mode and (patch := vars(model).get(_ATTRIBUTE)):
+            patch.kept.release()
+        return type(model).train(model, mode)
+
+
+class _ReleasingApply(_ModelCallable):
+    """`to`, `cpu` and `half` come through here."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> nn.Module:
+        model = self.__self__
+        if patch := vars(model).get(_ATTRIBUTE):
+            patch.kept.forget()
+        return type(model)._apply(model, *args, **kwargs)
+
+
+_DECODING_METHODS = {"generate": _RoutedGenerate, "train": _ReleasingTrain, "_apply": _ReleasingApply}
+
+
+def generate_replaced(model: nn.Module) -> bool:
+    return not isinstance(vars(model).get("generate"), _RoutedGenerate | None)
+
+
 def _fusing_report(model: nn.Module) -> Report | None:
     patch = patch_of(model)
-    return None if patch is None or patch.bitwise else patch.report
+    return patch.report if patch is not None and patch.fuses_loss else None
 
 
 @torch.compiler.assume_constant_result
@@ -179,7 +228,9 @@ def _patched_function(class_forward: Callable[..., Any]) -> Callable[..., Any]:
         patch = getattr(model, _ATTRIBUTE, None)
         if patch is None:  # a reference to this function has outlived the patch
             return class_forward(model, *args, **kwargs)
-        if labels is None or patch.bitwise or not patch.active or _exporting():
+        if not torch.compiler.is_compiling() and torch.is_grad_enabled():
+            patch.kept.release()  # training, though perhaps without `train()`
+        if labels is None or not patch.fuses_loss or not patch.active or _exporting():
             return stock_forward(model)(*args, **kwargs)
         if kwargs.get("fused_lm_head"):  # patched after TRL: its forward is below ours, and has its own seam
             return stock_forward(model)(*args, **kwargs)

@@ -34,6 +34,11 @@ def loss_obstacle(model: Any) -> str | None:
     return next(filter(None, obstacles), None)
 
 
+def plain_head_obstacle(head: nn.Module) -> str | None:
+    """Why this layer is more than a product with its weight and bias, or None."""
+    return _call_obstacle(head) or _linear_obstacle(head)
+
+
 def sharding_obstacle(head: nn.Module) -> str | None:
     for module in head.modules():
         if (scheme := sharding_scheme(module)) not in (None, FSDP2):

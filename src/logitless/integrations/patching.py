@@ -15,19 +15,22 @@ if TYPE_CHECKING:
 def patch(model: nn.Module, *, bitwise: bool = False) -> Report:
     """Make `model(..., labels=...)` compute its loss without building the logits, on this instance only.
 
+    `model.generate` then decodes with a static cache, a packed head and, on a GPU, one graph a step.
     TRL's trainers then get this model's log-probabilities from the same engines.
 
     Args:
         model: A transformers causal or image-text model, bare or wrapped (PEFT, DDP, FSDP2, compile).
-        bitwise: Keep every output equal to the unpatched model's bit for bit, so the loss stays stock.
+        bitwise: Keep every output equal to the unpatched model's bit for bit, so the loss and
+            decoding stay stock.
 
     Returns:
         A report that is truthy if the loss was taken over, says why if not, and counts later calls.
-        A model that cannot be patched is left untouched. Patching again returns the same report.
+        A model of which nothing can be taken over is left untouched.
+        Patching again returns the same report.
     """
     from logitless.integrations.model_patch import ModelPatch, install, patch_of
 
-    core = _transformers_model(model)
+    core = transformers_model(model)
     if core is None:
         return _foreign_report(model)
     if existing := patch_of(core):
@@ -39,7 +42,11 @@ def patch(model: nn.Module, *, bitwise: bool = False) -> Report:
     planned = ModelPatch(Report(type(core).__name__), bitwise)
     if bitwise:
         planned.report.leave_stock("loss", "bitwise=True keeps the stock loss")
-    if bitwise or _examine(core, planned):
+        planned.report.leave_stock("generate", "bitwise=True keeps stock's cache, logits and draws")
+    else:
+        planned.fuses_loss = _examine(core, planned)
+        planned.routes_generate = _examine_generate(core, planned.report)
+    if bitwise or planned.fuses_loss or "generate" in planned.report.taken_over:
         install(core, planned)
     return planned.report
 
@@ -48,7 +55,7 @@ def unpatch(model: nn.Module) -> None:
     """Undo `patch`. Does nothing to a model that is not patched."""
     from logitless.integrations.model_patch import uninstall
 
-    if (core := _transformers_model(model)) is not None:
+    if (core := transformers_model(model)) is not None:
         uninstall(core)
 
 
@@ -60,11 +67,12 @@ def can_patch(model: nn.Module) -> Report:
     """
     from logitless.integrations.model_patch import ModelPatch
 
-    core = _transformers_model(model)
+    core = transformers_model(model)
     if core is None:
         return _foreign_report(model)
     report = Report(type(core).__name__)
     _examine(core, ModelPatch(report))
+    _examine_generate(core, report)
     if report and (weight := core.get_output_embeddings().weight).is_cuda:
         # A float32 model on a GPU is taken to train under autocast.
         dtype = torch.bfloat16 if weight.dtype is torch.float32 else weight.dtype
@@ -95,7 +103,17 @@ def _examine(core: nn.Module, planned: "ModelPatch") -> bool:
     return bool(planned.report)
 
 
-def _transformers_model(model: nn.Module) -> Any:
+def _examine_generate(core: nn.Module, report: Report) -> bool:
+    """Whether `generate` is worth routing. Its first call runs a trial, and may report otherwise."""
+    from logitless.integrations.decoding.obstacles import class_obstacle, model_obstacle
+    from logitless.integrations.model_patch import generate_replaced
+
+    lasting = "the model's generate has been replaced" if generate_replaced(core) else class_obstacle(core)
+    report.decide_generate(lasting or model_obstacle(core))
+    return lasting is None
+
+
+def transformers_model(model: nn.Module) -> Any:
     """The one outermost transformers model in `model`, or None."""
     from transformers import PreTrainedModel
 

@@ -16,6 +16,8 @@ class Report:
         engines: How many of those calls each loss engine served.
         fallbacks: How many ran the stock loss, by reason.
         logits_built: How many times logits that had been skipped were needed after all.
+        generations: How many `generate` calls we decoded, as a "graph" or "eager".
+        stock_generations: How many ran stock, by reason.
     """
 
     model: str
@@ -25,6 +27,8 @@ class Report:
     engines: Counter[str] = field(default_factory=Counter)
     fallbacks: Counter[str] = field(default_factory=Counter)
     logits_built: int = 0
+    generations: Counter[str] = field(default_factory=Counter)
+    stock_generations: Counter[str] = field(default_factory=Counter)
 
     def take_over(self, part: str, description: str) -> None:
         self.left_stock.pop(part, None)
@@ -33,6 +37,19 @@ class Report:
     def leave_stock(self, part: str, reason: str) -> None:
         self.taken_over.pop(part, None)
         self.left_stock[part] = reason
+
+    def decide_generate(self, obstacle: str | None) -> None:
+        if obstacle:
+            self.leave_stock("generate", obstacle)
+        else:
+            self.take_over("generate", "greedy search and sampling")
+
+    def note(self, part: str, reason: str | None) -> None:
+        """Say why a part is missing, or take that back."""
+        if reason is None:
+            self.left_stock.pop(part, None)
+        else:
+            self.leave_stock(part, reason)
 
     def count(self, *, engine: str | None = None, obstacle: str | None = None) -> None:
         """Count one call. It has neither an engine nor an obstacle if every label was ignored."""
@@ -56,4 +73,8 @@ class Report:
             )
             lines += [f"  {n} stock, because {why}" for why, n in self.fallbacks.most_common()]
             lines.append(f"logits built on demand: {self.logits_built}")
+        if total := self.generations.total() + self.stock_generations.total():
+            served = [*self.generations.items(), ("stock", self.stock_generations.total())]
+            lines.append(f"generate calls: {total} ({', '.join(f'{n} {name}' for name, n in served)})")
+            lines += [f"  {n} stock, because {why}" for why, n in self.stock_generations.most_common()]
         return "\n  ".join(lines)

@@ -1,0 +1,90 @@
+"""A model to time `generate` on without a download, and the ways to call it."""
+
+import copy
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from logitless.bench.heads import Sample
+from logitless.bench.timing import synchronize
+from logitless.integrations import Report, patch
+
+QWEN3_SMALL = {"dim": 1024, "vocab": 151936, "layers": 28}  # Qwen3-0.6B
+OURS = "logitless"
+PEERS: dict[str, dict[str, Any]] = {"compiled": {"cache_implementation": "static"}, "eager": {}}
+MODES: dict[str, dict[str, Any]] = {
+    "greedy": {"do_sample": False},
+    "sampled": {"do_sample": True, "top_k": 50, "top_p": 0.95},
+}
+_EMBEDDING_GAIN = 256  # so that the random layers change an embedding by about 1%
+
+
+@torch.no_grad()
+def model_around(sample: Sample, layers: int) -> Any:
+    """Random Qwen3 layers under the sample's head.
+
+    Each token's embedding is one of the sample's hidden states, large enough to pass the layers almost
+    unchanged. So the head sees its own kind of input, with every state scaled to the mean norm.
+    """
+    from transformers import AutoModelForCausalLM, Qwen3Config
+
+    (vocab, dim), device = sample.weight.shape, sample.weight.device
+    heads = max(2, dim // 128 * 2)
+    config = Qwen3Config(
+        vocab_size=vocab,
+        hidden_size=dim,
+        intermediate_size=3 * dim,
+        num_hidden_layers=layers,
+        num_attention_heads=heads,
+        num_key_value_heads=heads // 2,
+        head_dim=128,
+        max_position_embeddings=40960,
+    )
+    with device, torch.random.fork_rng([device] if device.type == "cuda" else []):
+        torch.manual_seed(0)
+        model = AutoModelForCausalLM.from_config(config, dtype=sample.weight.dtype).eval()
+    sizes = sample.hidden.float().square().mean(1, keepdim=True).sqrt()
+    states = (sample.hidden / sizes * _EMBEDDING_GAIN).to(sample.weight.dtype)
+    model.get_input_embeddings().weight.copy_(states[torch.arange(vocab, device=device) % len(states)])
+    model.model.norm.weight.fill_(sizes.mean())
+    model.lm_head.weight.copy_(sample.weight)
+    return model
+
+
+def contenders(model: Any, peers: list[str]) -> tuple[dict[str, Callable[..., Tensor]], Report]:
+    """Each one's `generate`, over the same weights, and the patch's report."""
+
+    def sibling() -> Any:
+        return copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
+
+    ours = sibling()
+    report = patch(ours)
+    return {OURS: ours.generate} | {
+        name: partial(sibling().generate, **PEERS[name]) for name in peers
+    }, report
+
+
+def prompts(model: Any, batch: int, tokens: int) -> dict[str, Tensor]:
+    ids = torch.randint(model.config.vocab_size, (batch, tokens), generator=torch.Generator().manual_seed(0))
+    return {"input_ids": ids.to(model.device), "attention_mask": torch.ones_like(ids, device=model.device)}
+
+
+def seconds_of(call: Callable[[], object], device: torch.device) -> float:
+    synchronize(device)
+    start = time.perf_counter()
+    call()
+    synchronize(device)
+    return time.perf_counter() - start
+
+
+def median_seconds(
+    calls: Mapping[str, Callable[[], object]], device: torch.device, repeats: int
+) -> dict[str, float]:
+    """Whole calls, in turns. They take too long for `median_ms`'s six or more of each."""
+    rounds = [{name: seconds_of(call, device) for name, call in calls.items()} for _ in range(repeats)]
+    return {name: statistics.median(times[name] for times in rounds) for name in calls}

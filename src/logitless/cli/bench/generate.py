@@ -1,0 +1,111 @@
+"""Time `generate`, patched and stock."""
+
+import argparse
+import json
+import os
+import tempfile
+from functools import partial
+from typing import Any
+from unittest import mock
+
+import torch
+
+from logitless.bench import generation
+from logitless.bench.generation import MODES, OURS, PEERS, QWEN3_SMALL
+from logitless.cli.bench.options import add_head, chosen_heads
+from logitless.cli.options import add_device, chosen_device
+from logitless.cli.output import environment, print_environment, print_table
+
+_STATES = 8192
+
+
+def add_ops(ops: Any) -> None:
+    op = ops.add_parser("generate", help="generate on a model of Qwen3-0.6B's shape")
+    add_head(op)
+    op.set_defaults(bench=_bench, shape=[(_STATES, QWEN3_SMALL["dim"], QWEN3_SMALL["vocab"])])
+    add, usual = op.add_argument, "(default: %(default)s)"
+    add("--layers", type=_positive, default=QWEN3_SMALL["layers"], help=usual)
+    add("--prompts", type=_positive, nargs="+", default=[1, 16], help=f"batch sizes {usual}")
+    add("--prompt-tokens", type=_positive, default=128, help=usual)
+    add("--new-tokens", type=_positive, nargs="+", default=[256, 32], help=usual)
+    add("--peers", nargs="*", choices=list(PEERS), help="(default: all; on a CPU, eager)")
+    add("--repeats", type=_positive, default=3, help=f"timed calls of each {usual}")
+    add("--json", action="store_true")
+    add_device(op)
+
+
+def _positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text} is not at least 1")
+    return int(text)
+
+
+def _bench(args: argparse.Namespace) -> int:
+    device = chosen_device(args.device)
+    if args.peers is None:
+        args.peers = list(PEERS) if device.type == "cuda" else ["eager"]
+    if not args.json:
+        print_environment(device)
+    results = []
+    with tempfile.TemporaryDirectory() as empty:  # so that first calls compile
+        caches = {name: os.path.join(empty, name) for name in ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")}
+        with mock.patch.dict(os.environ, caches):
+            for sample, inputs in chosen_heads(args, device):
+                result = _measure(generation.model_around(sample, args.layers), args, device)
+                results.append({"head": list(sample.weight.shape[::-1]), "inputs": inputs} | result)
+                if not args.json:
+                    _print(results[-1], args)
+    if args.json:
+        settings = {name: getattr(args, name) for name in ("dtype", "layers", "prompt_tokens", "repeats")}
+        report = {"environment": environment(device), "settings": settings, "results": results}
+        print(json.dumps(report, indent=1))
+    return 0
+
+
+def _measure(model: Any, args: argparse.Namespace, device: torch.device) -> dict[str, Any]:
+    model.generate(**generation.prompts(model, 1, 8), max_new_tokens=2)  # starts the device's libraries
+    generators, report = generation.contenders(model, args.peers)
+    first_calls, rates = [], []
+    for batch in args.prompts:
+        inputs = generation.prompts(model, batch, args.prompt_tokens)
+        for mode, options in MODES.items():
+            for tokens in sorted(args.new_tokens, reverse=True):
+                calls = {
+                    name: partial(generate, **inputs, **options, max_new_tokens=tokens)
+                    for name, generate in generators.items()
+                }
+                case = {"prompts": batch, "mode": mode, "new_tokens": tokens}
+                first_calls.append(case | generation.median_seconds(calls, device, 1))
+                seconds = generation.median_seconds(calls, device, args.repeats)
+                rates.append(case | {name: batch * tokens / spent for name, spent in seconds.items()})
+    return {"tokens_per_second": rates, "first_call_seconds": first_calls, "report": str(report)}
+
+
+def _print(result: dict[str, Any], args: argparse.Namespace) -> None:
+    names = [OURS, *args.peers]
+    shape = "x".join(map(str, result["head"]))
+    print(
+        f"\n{args.layers} random layers under a {result['inputs']} {shape} head, "
+        f"{args.dtype}, prompts of {args.prompt_tokens} tokens"
+    )
+    rows = []
+    for rate, first in zip(result["tokens_per_second"], result["first_call_seconds"], strict=True):
+        best = max((rate[name] for name in args.peers), default=None)
+        rows.append(
+            [
+                *(str(rate[key]) for key in ("prompts", "mode", "new_tokens")),
+                *(f"{rate[name]:,.0f}" for name in names),
+                f"{rate[OURS] / best:.2f}" if best else "-",
+                " / ".join(f"{first[name]:.1f}" for name in names),
+            ]
+        )
+    header = [
+        "prompts",
+        "",
+        "new tokens",
+        *(f"{name} tokens/s" for name in names),
+        "x best peer",
+        "first call, s",
+    ]
+    print_table(header, rows)
+    print(f"\n{result['report']}")

@@ -1,0 +1,81 @@
+"""Recording a function's launches as a CUDA graph."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from threading import RLock
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+T = TypeVar("T")
+aten = torch.ops.aten
+
+RECORDING = RLock()  # one capture at a time in a process
+
+
+class CaptureError(Exception):
+    """The function cannot be recorded. Nothing ran, and the device is in order."""
+
+
+@contextmanager
+def decoding_mode(device: torch.device) -> Iterator[None]:
+    """Buffers outlive a call, so they must not depend on the caller's inference mode or autocast."""
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast(device.type, enabled=False),
+        torch.cuda.device(device if device.type == "cuda" else -1),
+    ):
+        yield
+
+
+def capture(function: Callable[[], T], pool: Any) -> Callable[[], T]:
+    """Record a function that has run before. Every replay overwrites, and returns, the same result."""
+    graph = torch.cuda.CUDAGraph()
+    # Not `torch.cuda.graph`, which waits for the device and empties the allocator's cache.
+    with RECORDING, torch.cuda.stream(_recording_stream(torch.cuda.current_device())):
+        graph.capture_begin(pool, capture_error_mode="thread_local")
+        try:
+            with _NoWaiting():
+                result = function()
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            raise CaptureError(str(error).partition("\n")[0]) from error
+        finally:
+            graph.capture_end()
+
+    def replay() -> T:
+        graph.replay()
+        return result
+
+    return replay
+
+
+@cache
+def _recording_stream(device: int) -> torch.cuda.Stream:
+    """cuBLAS keeps a workspace for each stream. One first made inside a graph would pin its pool for good."""
+    stream = torch.cuda.Stream(device)
+    with torch.cuda.stream(stream):
+        square = torch.zeros(16, 16, device=device)
+        torch.addmm(square[0], square, square @ square)
+    return stream
+
+
+class _NoWaiting(TorchDispatchMode):
+    """Refuses a wait before CUDA can, whose own refusal breaks the process's random generator."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if _waits(op, args):
+            raise RuntimeError(f"`{op.overloadpacket.__name__}` waits for the device")
+        return op(*args, **(kwargs or {}))
+
+
+def _waits(op: Any, args: Any) -> bool:
+    if op in (aten.index.Tensor, aten.index_put.default, aten.index_put_.default):
+        return any(index is not None and index.dtype is torch.bool for index in args[1])
+    reads = torch.Tag.data_dependent_output in op.tags or torch.Tag.dynamic_output_shape in op.tags
+    return reads and isinstance(args[0], Tensor) and args[0].is_cuda

@@ -1,0 +1,1 @@
+"""Decoding a transformers model with our own cache, head and loop."""

@@ -1,0 +1,39 @@
+"""transformers' `sdpa` attention, without its copies of shared key heads, and the same inside a graph."""
+
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import causal_mask_function, sdpa_mask
+
+GROUPED = "logitless_sdpa"
+
+
+def _attend(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **kwargs: Any
+) -> tuple[Tensor, None]:
+    mask = attention_mask
+    batch, heads, rows, width = query.shape
+    plain = kwargs.get("position_bias") is None and not kwargs.get("dropout")
+    if mask is None or mask.shape[1] != 1 or rows == key.shape[2] or not plain:
+        return sdpa_attention_forward(module, query, key, value, mask, **kwargs)
+    group = heads // key.shape[1]  # the queries that share a key head become rows of one head
+    mask = mask[:, :, None].expand(-1, -1, group, -1, -1).flatten(2, 3)
+    query = query.reshape(batch, -1, group * rows, width)
+    mixed = F.scaled_dot_product_attention(query, key, value, mask, scale=kwargs.get("scaling"))
+    return mixed.reshape(batch, heads, rows, -1).transpose(1, 2).contiguous(), None
+
+
+def _prompt_mask(**options: Any) -> Tensor | None:
+    """Stock builds a causal mask only while a graph records, which would change the kernel and its bits."""
+    window = options.get("local_size")
+    causal = options["mask_function"] is causal_mask_function or (window and options["kv_length"] < window)
+    if causal and options["attention_mask"] is None and options.get("allow_is_causal_skip"):
+        return None
+    return sdpa_mask(**options | {"allow_is_causal_skip": False})
+
+
+AttentionInterface.register(GROUPED, _attend)
+AttentionMaskInterface.register(GROUPED, _prompt_mask)

@@ -1,0 +1,68 @@
+"""A model that has passed its trial, and the engines made for it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from logitless.decode.body import Body
+from logitless.decode.engine import BodyMaker, Engine
+from logitless.integrations.adapters import head_layers
+from logitless.integrations.decoding.body import ModuleBody
+from logitless.integrations.decoding.layout import fixed_rotary_span, learned_positions
+from logitless.integrations.decoding.obstacles import model_obstacle
+from logitless.integrations.decoding.trial import Unservable, learn_layout
+from logitless.integrations.fused_body import accelerated
+from logitless.sampling import PackedHead
+
+
+class Plan:
+    """Valid while the model's `Fingerprint` holds. Use in `decoding_mode`. Raises `Unservable`.
+
+    Attributes:
+        notes: Each faster part that the last engine went without, with the reason.
+    """
+
+    def __init__(self, model: Any) -> None:
+        if obstacle := model_obstacle(model):
+            raise Unservable(obstacle)
+        self.model, self.device = model, model.device
+        self.layout = learn_layout(model)
+        self.vocab = self.layout.tail.width
+        self.rotary_span, self.positions = fixed_rotary_span(model), learned_positions(model)
+        self.notes: dict[str, str | None] = {}
+
+    def engine(self, batch: int, *, graph: bool = True, bits: int | None = None) -> Engine:
+        make_body = self.body_maker(batch, graph=graph)
+        return Engine(
+            make_body, self.head(bits), batch=batch, vocab=self.vocab, device=self.device, graph=graph
+        )
+
+    def body_maker(self, batch: int, *, graph: bool, taps: Sequence[int] = ()) -> BodyMaker:
+        def make(capacity: int, smaller: Body | None) -> Body:
+            body = ModuleBody(
+                self.model, self.layout, batch, capacity, taps=taps, graph=graph, smaller=smaller
+            )
+            fused, self.notes["fused layers"] = accelerated(self.model, body, taps)
+            return fused
+
+        return make
+
+    def head(self, bits: int | None = None) -> PackedHead:
+        """Without a packed copy, if there is no memory to spare for one."""
+        layer, tail = head_layers(self.model)[-1], self.layout.tail
+        weight = layer.weight.detach()[: tail.width]
+        bias: Tensor | None = None if layer.bias is None else layer.bias.detach()[: tail.width]
+        short = bits is None and 2 * PackedHead.extra_bytes(weight) > free_bytes(self.device)
+        self.notes["packed head"] = "there is too little free memory" if short else None
+        return PackedHead(
+            weight, bits=16 if short else bits, bias=bias, logit_scale=tail.logit_scale, softcap=tail.softcap
+        )
+
+
+def free_bytes(device: torch.device) -> float:
+    if device.type != "cuda":
+        return float("inf")
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached

@@ -1,0 +1,32 @@
+"""From transformers' padded prompts to sequences that start at slot 0."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Prompts(NamedTuple):
+    tokens: Tensor  # [batch, longest], padded on the right
+    lengths: Tensor
+    counts: list[int]  # the lengths again, on the host
+
+
+def unpadded(input_ids: Tensor, attention_mask: Tensor | None, vocab: int, device: torch.device) -> Prompts:
+    """Raises `ValueError` unless every prompt has tokens, all known, and padding only on its left."""
+    if input_ids.ndim != 2 or 0 in input_ids.shape or input_ids.dtype not in (torch.int64, torch.int32):
+        raise ValueError(
+            f"input_ids must be [batch, tokens] integers, not {input_ids.dtype} {list(input_ids.shape)}"
+        )
+    if attention_mask is not None and attention_mask.shape != input_ids.shape:
+        raise ValueError("attention_mask must have the shape of input_ids")
+    ids = input_ids.to("cpu", torch.int64)
+    real = torch.ones_like(ids, dtype=torch.bool) if attention_mask is None else attention_mask.cpu() != 0
+    if not real[:, -1].all() or (real[:, :-1] > real[:, 1:]).any():
+        raise ValueError("every prompt must have a token, and be padded on the left only")
+    if ((ids < 0) | (ids >= vocab))[real].any():
+        raise ValueError(f"input_ids holds an id outside the model's {vocab} embeddings")
+    lengths, width = real.sum(1), ids.shape[1]
+    columns = torch.arange(int(lengths.max())) + (width - lengths)[:, None]
+    tokens = ids.gather(1, columns.clamp_(max=width - 1))
+    return Prompts(tokens.to(device), lengths.to(device), lengths.tolist())
