@@ -45,3 +45,17 @@ def random_target(config, seed=1, dtype=torch.float32, bias=False):
     biases = torch.randn(config.vocab_size, generator=generator).to(DEVICE, dtype) if bias else None
     weight = weight * 2 * config.hidden_size**-0.5
     return Target(embedding.to(DEVICE, dtype), weight.to(DEVICE, dtype), biases, config.num_target_layers)
+
+
+class FixtureModel:
+    """The target of `fixtures/dflash`: a formula, so that no weights need be stored."""
+
+    def __init__(self, width=32):
+        table = (torch.arange(16.0 * width, dtype=torch.float64).view(16, width) ** 2 + 1).sin().float()
+        self.target = Target(table, table, None, 2)
+
+    def taps(self, tokens, layers):
+        return self.target.embedding[tokens].cumsum(1)
+
+    def greedy_tokens(self, tokens):
+        return (5 * tokens + 3) % 16

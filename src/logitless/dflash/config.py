@@ -72,11 +72,11 @@ class DrafterConfig:
             value = getattr(self, field.name)
             if isinstance(value, list):
                 object.__setattr__(self, field.name, tuple(value))
-            elif value is None and field.default is None:
+            if value is None and field.default is None:
                 continue
-            elif field.type in (int, int | None):
+            if field.type in (int, int | None):
                 self._check_count(field.name, int(field.name != "mask_token_id"), _LARGEST_SIZE)
-            if field.type in (float, float | None):
+            elif field.type in (float, float | None):
                 valid = type(value) in (int, float) and 0 < value < math.inf
                 self._require(field.name, valid, "a positive number")
             elif field.type in (bool, bool | None):

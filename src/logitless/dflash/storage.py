@@ -159,5 +159,14 @@ def packed(drafter: Drafter, target: Target, bits: int) -> Drafter:
     return result
 
 
+def check_replaceable(path: Path) -> None:
+    """Only a sidecar may be written over, so that a slip cannot destroy weights."""
+    if path.exists() and path.suffix != Path(SIDECAR_NAME).suffix:
+        try:
+            read_header(path, SIDECAR)
+        except ValueError:
+            raise ValueError(f"{path} exists and is not a sidecar, so it will not be replaced") from None
+
+
 def save_sidecar(drafter: Drafter, path: Path) -> None:
     write_tensors(path, _sidecar_tensors(drafter), SIDECAR, {"config": drafter.config.published()})
