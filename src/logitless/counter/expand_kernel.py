@@ -1,0 +1,55 @@
+"""Codes to the dense weights that a product reads."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from logitless.kernels.launch import kernel
+from logitless.kernels.tiles import ceil_div
+
+
+@kernel("rows")
+def _expand(
+    words: tl.tensor,
+    scales: tl.tensor,
+    dense: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
+    TICKS: tl.constexpr,
+    ROWS: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    """A thread writes eight weights, whose 48 bits lie in two neighbouring words."""
+    across = tl.cdiv(width, 8 * LANES)
+    thread, place = tl.arange(0, ROWS * LANES), tl.arange(0, 8)[None, :]
+    row = (tl.program_id(0) // across * ROWS + thread // LANES).to(tl.int64)
+    eight = tl.program_id(0) % across * LANES + thread % LANES
+    inside = (row < rows) & (8 * eight < width)
+    words += row * (3 * tl.cdiv(width, 16)) + 3 * eight // 2
+    a, b = tl.load(words, inside).to(tl.uint32), tl.load(words + 1, inside).to(tl.uint32)
+    low = tl.where(eight % 2 == 0, a, a >> 16 | b << 16)
+    high = tl.where(eight % 2 == 0, a >> 24 | b << 8, b >> 8)
+    shift = place % 4 * 6
+    code = (tl.where(place < 4, low[:, None], high[:, None]) & 63 << shift).to(tl.int32)
+    scale = tl.load(scales + row, inside)[:, None]
+    weight = tl.where(
+        code < 2 * TICKS - 1 << shift, -scale, tl.where(code < 4 * TICKS - 2 << shift, 0.0, scale)
+    )
+    column = 8 * eight[:, None] + place
+    tl.store(dense + row[:, None] * width + column, weight, inside[:, None] & (column < width))
+
+
+def expand(
+    codes: Tensor, scale: Tensor, ticks: int, dense: Tensor, threads: int = 512, warps: int = 4
+) -> None:
+    rows, width = scale.numel(), dense.shape[-1]
+    lanes = min(triton.next_power_of_2(ceil_div(width, 8)), 64)
+    height = threads // lanes
+    _expand[(ceil_div(rows, height) * ceil_div(width, 8 * lanes),)](
+        *(codes.view(torch.int32), scale, dense, rows, width),
+        TICKS=ticks,
+        ROWS=height,
+        LANES=lanes,
+        num_warps=warps,
+    )

@@ -1,0 +1,81 @@
+"""The update in plain PyTorch. A block of rows at a time, it is also the portable path."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import gelu, silu
+
+from logitless.counter.codes import MAX_SCALE, MIN_SCALE, State, decode, encode, pack, row_blocks, unpack
+from logitless.kernels.hashing import MASK, scramble
+from logitless.kernels.tiles import ceil_div
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"silu": silu, "gelu": gelu}
+# One hash serves four weights as a multiplicative generator's seed. An odd factor keeps each draw uniform.
+MULTIPLIER = 0x915F77F5
+
+
+class Rule(NamedTuple):
+    lr: float | Tensor  # in the weights' own units; a tensor lets a CUDA graph follow a schedule
+    scale_lr: float
+    beta: float
+    eps: float
+
+
+def step(state: State, gradient: Tensor, rule: Rule, draws: Tensor) -> State:
+    """The next state, rounding with the given uniform `draws` in [0, 1]."""
+    ticks, gradient = state.ticks, gradient.float()
+    value, counter = decode(unpack(state.codes, state.width), ticks)
+
+    moment = rule.beta * state.moment + (1 - rule.beta) * gradient.square().mean(-1)
+    scale = state.scale - rule.scale_lr * (gradient * value).sum(-1) / state.width**0.5
+    scale = scale.clamp(MIN_SCALE, MAX_SCALE)
+    rate = rule.lr * ticks / (moment.sqrt().clamp(min=rule.eps) * scale)
+
+    exact = counter * (state.scale / scale)[..., None] - gradient * rate[..., None]
+    rounded = exact.floor() + (draws < exact - exact.floor())
+    rounded = (value * ticks + rounded).clamp(1 - 2 * ticks, 2 * ticks - 1) - value * ticks
+    carry = (rounded / ticks).trunc()
+    codes = pack(encode(value + carry, rounded - carry * ticks, ticks), ticks)
+    return state._replace(codes=codes, scale=scale, moment=moment, steps=state.steps + 1)
+
+
+def draws_for(state: State, first_row: int = 0) -> Tensor:
+    """The uniform numbers of each row's next update: a hash of stream, row, step and column."""
+    device, steps = state.steps.device, state.steps.long()
+    rows = torch.arange(first_row, first_row + steps.numel(), device=device).view_as(steps)
+    key = scramble(scramble(scramble(state.stream.long()) + rows) + steps)
+    bits = [scramble(key[..., None] + torch.arange(ceil_div(state.width, 4), device=device))]
+    for _ in range(3):
+        bits.append(bits[-1] * (MULTIPLIER - 2**32) & MASK)  # the same modulo 2^32, without overflow
+    return torch.stack(bits, -1).flatten(-2)[..., : state.width].float() * 2.0**-32
+
+
+def update(state: State, gradient: Tensor, rule: Rule, skip: Tensor | None, faults: Tensor) -> None:
+    gradient, wanted = gradient.flatten(0, -2), skip is None or skip == 0
+    for rows, old in state.blocks():
+        new = step(old, gradient[rows], rule, draws_for(old, rows.start))
+        finite = new.moment.isfinite()
+        faults += (~finite & wanted).sum()
+        taken = finite & wanted & gradient[rows].float().square().any(1)
+        old.codes.copy_(new.codes.where(taken[:, None], old.codes))
+        old.scale.copy_(new.scale.where(taken, old.scale))
+        old.moment.copy_(new.moment.where(taken, old.moment))
+        old.steps.add_(taken)
+
+
+def expand(codes: Tensor, scale: Tensor, ticks: int, dense: Tensor) -> None:
+    width = dense.shape[-1]
+    codes, scale, dense = codes.flatten(0, -2), scale.flatten(), dense.view(-1, width)
+    for rows in row_blocks(len(scale), width):
+        value, _ = decode(unpack(codes[rows], width), ticks)
+        dense[rows] = value * scale[rows, None]
+
+
+def activate(before: Tensor, name: str, gated: bool) -> Tensor:
+    """A gated activation's input is its gate and then its linear half."""
+    if not gated:
+        return ACTIVATIONS[name](before)
+    gate, linear = before.chunk(2, -1)
+    return ACTIVATIONS[name](gate) * linear
