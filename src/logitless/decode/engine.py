@@ -83,7 +83,8 @@ class Engine:
         rows = tokens.shape[1]
         self._most = rows + budget if budget is not None else 1 << 62
         wanted = capacity_for(min(self._most, rows + _RESERVED_TOKENS), self.batch)
-        if not wanted <= self.capacity <= 4 * capacity_for(self._most, self.batch):
+        suits = wanted <= self.capacity <= 4 * capacity_for(self._most, self.batch)
+        if not suits or self.body.keys[0].shape[2] != self.capacity:  # growing may have failed halfway
             self._graphs.clear()
             self.capacity = 0
             vars(self).pop("body", None)
@@ -103,7 +104,7 @@ class Engine:
                 self._seen = torch.empty(self.batch, self.vocab, dtype=torch.bool, device=self.device)
             if seen is None:
                 seen = tokens.where(torch.arange(rows, device=self.device) < lengths[:, None], newest)
-            self._seen.zero_().scatter_(1, seen, True)
+            self._seen.zero_().scatter_(1, seen.to(self.device), True)
         return passed
 
     def advance(self) -> Tensor:

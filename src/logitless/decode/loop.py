@@ -7,7 +7,7 @@ from torch import Tensor
 
 from logitless.decode.engine import FAILED, LENGTHS, RUNNING, STATUS, TOKENS
 
-AHEAD = 2  # steps in flight. One more than this is wasted after the last stop token.
+AHEAD = 2  # steps in flight; all but one are wasted after the last stop token
 
 
 def columns(

@@ -59,6 +59,13 @@ class Report:
         elif engine:
             self.engines[engine] += 1
 
+    def generate_lines(self) -> list[str]:
+        served = [*self.generations.items(), ("stock", self.stock_generations.total())]
+        if not (total := sum(n for _, n in served)):
+            return []
+        reasons = [f"  {n} stock, because {why}" for why, n in self.stock_generations.most_common()]
+        return [f"generate calls: {total} ({', '.join(f'{n} {name}' for name, n in served)})", *reasons]
+
     def __bool__(self) -> bool:
         return "loss" in self.taken_over
 
@@ -73,8 +80,4 @@ class Report:
             )
             lines += [f"  {n} stock, because {why}" for why, n in self.fallbacks.most_common()]
             lines.append(f"logits built on demand: {self.logits_built}")
-        if total := self.generations.total() + self.stock_generations.total():
-            served = [*self.generations.items(), ("stock", self.stock_generations.total())]
-            lines.append(f"generate calls: {total} ({', '.join(f'{n} {name}' for name, n in served)})")
-            lines += [f"  {n} stock, because {why}" for why, n in self.stock_generations.most_common()]
-        return "\n  ".join(lines)
+        return "\n  ".join([*lines, *self.generate_lines()])

@@ -92,6 +92,22 @@ def read_request(
     )
 
 
+def penalised_ids(request: Request) -> Tensor | None:
+    """The prompts' ids that count as repeats. Some versions of transformers count the padding."""
+    if not request.rules.penalises:
+        return None
+    ids = request.input_ids.long()
+    (penalty,) = (each for each in request.processors if type(each) is hf.RepetitionPenaltyLogitsProcessor)
+    counted = torch.arange(ids.shape[1], device=ids.device) >= _ignored(penalty).to(ids.device)
+    return ids.where(counted, ids[:, -1:])
+
+
+def _ignored(penalty: Any) -> Tensor:
+    return torch.as_tensor(0 if penalty.prompt_ignore_length is None else penalty.prompt_ignore_length).view(
+        -1, 1
+    )
+
+
 def _stop_ids(holder: Any) -> list[int]:
     return torch.as_tensor(holder.eos_token_id).flatten().tolist()
 
@@ -110,7 +126,7 @@ def _absorbed(rules: Rules, processors: list[Any], width: int) -> Rules | None:
         if kind is hf.SuppressTokensLogitsProcessor:
             rules = replace(rules, suppress=(*rules.suppress, *processor.suppress_tokens.int().tolist()))
         elif kind is hf.RepetitionPenaltyLogitsProcessor:
-            if rules.penalises or processor.prompt_ignore_length:
+            if rules.penalises or _ignored(processor).max() >= width:
                 return None
             rules = replace(rules, repetition_penalty=processor.penalty)
         elif kind in (hf.MinLengthLogitsProcessor, hf.MinNewTokensLengthLogitsProcessor):

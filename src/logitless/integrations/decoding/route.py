@@ -16,7 +16,7 @@ from logitless.integrations.decoding.loops import as_output, follow, watch
 from logitless.integrations.decoding.obstacles import context_obstacle
 from logitless.integrations.decoding.plan import Plan, free_bytes
 from logitless.integrations.decoding.prompts import Prompts, unpadded
-from logitless.integrations.decoding.request import Request, argument_obstacle, read_request
+from logitless.integrations.decoding.request import Request, argument_obstacle, penalised_ids, read_request
 from logitless.integrations.decoding.trial import Unservable
 from logitless.integrations.decoding.twin import Fingerprint
 from logitless.integrations.report import Report
@@ -87,7 +87,10 @@ class _StandIn:
                     str(error) if isinstance(error, Unservable) else "a static cache does not fit in memory"
                 )
             else:
-                return self._decode(request, prompts, engine)
+                try:
+                    return self._decode(request, prompts, engine)
+                finally:  # also when a streamer raises, which is how a server cancels a request
+                    self._account(engine)
         self._report.stock_generations[reason] += 1
         self._kept.release()
         args, kwargs = self._cache_arguments
@@ -137,7 +140,7 @@ class _StandIn:
     def _started(self, request: Request, prompts: Prompts) -> Engine:
         plan, batch = self._plan, len(prompts.counts)
         engine = self._kept.borrow(plan, batch) or plan.engine(batch)
-        seen = request.input_ids.to(plan.device, torch.int64)  # transformers penalises the padding too
+        seen = penalised_ids(request)
         engine.start(prompts.tokens, prompts.lengths, request.rules, budget=request.budget, seen=seen)
         return engine
 
@@ -153,10 +156,12 @@ class _StandIn:
             generated = follow(request, columns(engine.advance, lengths, request.budget, ahead))
         if request.streamer is not None:
             request.streamer.end()
-        output = as_output(self._model, request, generated, engine.body, prompts.counts)
+        return as_output(self._model, request, generated, engine.body, prompts.counts)
+
+    def _account(self, engine: Engine) -> None:
+        plan = self._plan
         self._report.generations["graph" if engine.graph else "eager"] += 1
         for part, reason in (plan.notes | {"graph": engine.graph_obstacle}).items():
             self._report.note(part, reason)
         if not self._model.training:
             self._kept.keep(plan, engine)
-        return output

@@ -34,18 +34,22 @@ class Fingerprint:
     """Tells whether a model has changed in any way but its tensors' values: what a graph would not follow."""
 
     def __init__(self, model: nn.Module) -> None:
-        namespaces = [vars(module) for module in model.modules()]
-        values = [value for namespace in namespaces for value in namespace.values()]
+        self._outermost, *namespaces = map(vars, model.modules())
+        values = [*self._own_values(), *(value for namespace in namespaces for value in namespace.values())]
         configs = {id(value): value for value in values if isinstance(value, PreTrainedConfig)}
         dicts = [*namespaces, *map(vars, configs.values()), *(v for v in values if isinstance(v, dict))]
         self._views: list[Any] = [mapping.values() for mapping in dicts]
         self._views += [value for value in values if type(value) is list]
-        self._held = list(chain.from_iterable(self._views))  # so that no id is reused
-        self._tensors = [value for value in self._held if isinstance(value, Tensor)]
+        self._held = list(chain(self._own_values(), *self._views))  # so that no id is reused
+        self._tensors = [value for value in self._held if isinstance(value, Tensor) and not value.is_sparse]
         self._marks = self._now()
 
     def holds(self) -> bool:
         return self._now() == self._marks
 
     def _now(self) -> list[int]:
-        return [*map(id, chain.from_iterable(self._views)), *map(Tensor.data_ptr, self._tensors)]
+        return [*map(id, chain(self._own_values(), *self._views)), *map(Tensor.data_ptr, self._tensors)]
+
+    def _own_values(self) -> list[Any]:
+        """Trainers swap the generation config around every call."""
+        return [value for name, value in self._outermost.items() if name != "generation_config"]

@@ -1,0 +1,128 @@
+"""Stream a model's reply to a prompt, and print its speed."""
+
+import argparse
+import math
+import sys
+import time
+from typing import Any
+
+import torch
+
+from logitless.cli.loading import load_model, load_tokenizer
+from logitless.cli.options import add_device, chosen_device
+from logitless.integrations import Report, patch
+
+_RANGES = {
+    "max_new_tokens": (1, math.inf),
+    "temperature": (0, 1e30),
+    "top_k": (0, math.inf),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "seed": (0, 2**63),
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model(parser)
+    add, own = parser.add_argument, "(default: the model's own)"
+    add("prompt", help="a user's message; for a model without a chat template, text to continue")
+    add("--raw", action="store_true", help="continue the text, without the chat template")
+    add("--max-new-tokens", type=int, default=256, help="(default: %(default)s)")
+    add("--temperature", type=float, help=f"0 is greedy {own}")
+    add("--top-k", type=int, help=f"0 keeps every token {own}")
+    add("--top-p", type=float, help=own)
+    add("--min-p", type=float, help=own)
+    add("--seed", type=int, help="repeat a sampled reply")
+    add("--report", action="store_true", help="print what the patch took over")
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help="a Hub name or a local folder")
+    parser.add_argument(
+        "--dtype",
+        choices=["bfloat16", "float16", "float32"],
+        help="(default: the checkpoint's on a GPU, float32 on a CPU)",
+    )
+    add_device(parser)
+
+
+def patched_model(name: str, args: argparse.Namespace) -> tuple[Any, Report]:
+    """The model as `add_model`'s options ask for it."""
+    device = chosen_device(args.device)
+    model = load_model(name, args.dtype or ("float32" if device.type == "cpu" else "auto"), device)
+    return model, patch(model)
+
+
+def run(args: argparse.Namespace) -> int:
+    options = _options(args)
+    tokenizer = load_tokenizer(args.model)
+    prompt = _prompt_ids(tokenizer, args)
+    model, report = patched_model(args.model, args)
+    config = model.config.get_text_config()
+    if (positions := getattr(config, "max_position_embeddings", 0) or 0) > 0:
+        if len(prompt) >= positions:
+            raise ValueError(f"the prompt has {len(prompt)} tokens, and the model only {positions} positions")
+        options["max_new_tokens"] = min(args.max_new_tokens, positions - len(prompt))
+    if padding := list(range(len(tokenizer), config.vocab_size)):  # ids that stand for no text
+        options["suppress_tokens"] = [*(model.generation_config.suppress_tokens or ()), *padding]
+    if args.seed is None:
+        torch.seed()
+    else:
+        torch.manual_seed(args.seed)
+
+    ids, streamer = torch.tensor([prompt], device=model.device), _TimedStreamer(tokenizer)
+    model.generate(
+        ids, attention_mask=torch.ones_like(ids), tokenizer=tokenizer, streamer=streamer, **options
+    )
+    print(streamer.summary(), file=sys.stderr)
+    if args.report or report.stock_generations:
+        print(report, file=sys.stderr)
+    return 0
+
+
+def _options(args: argparse.Namespace) -> dict[str, Any]:
+    given = {name: value for name in _RANGES if (value := getattr(args, name)) is not None}
+    for name, value in given.items():
+        least, most = _RANGES[name]
+        if not least <= value <= most:
+            limits = f"at least {least}" if most > 1 else f"between {least} and {most}"
+            raise ValueError(f"--{name.replace('_', '-')} must be {limits}, not {value}")
+    given.pop("seed", None)
+    if args.temperature == 0:
+        return {"max_new_tokens": args.max_new_tokens, "do_sample": False}
+    return given | {"do_sample": True} if len(given) > 1 else given
+
+
+def _prompt_ids(tokenizer: Any, args: argparse.Namespace) -> list[int]:
+    try:
+        args.prompt.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError("the prompt is not valid UTF-8") from error
+    if tokenizer.chat_template and not args.raw:
+        message = {"role": "user", "content": args.prompt}
+        return tokenizer.apply_chat_template([message], add_generation_prompt=True)["input_ids"]
+    if not (ids := tokenizer(args.prompt, verbose=False)["input_ids"]):
+        raise ValueError("the prompt is empty")
+    return ids
+
+
+class _TimedStreamer:
+    def __init__(self, tokenizer: Any) -> None:
+        from transformers import TextStreamer
+
+        self._text = TextStreamer(
+            tokenizer, skip_prompt=True, skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
+        self._times: list[float] = []  # the prompt's, then each token's
+        self.end = self._text.end
+
+    def put(self, tokens: torch.Tensor) -> None:
+        self._times += [time.perf_counter()] * (tokens.numel() if self._times else 1)
+        self._text.put(tokens)
+
+    def summary(self) -> str:
+        start, first, *later = self._times
+        if not later:
+            return f"1 token in {first - start:.2f} s: {1 / (first - start):.1f} tokens/s"
+        rate = len(later) / (later[-1] - first)
+        return f"{len(later) + 1} tokens: the first after {first - start:.2f} s, then {rate:.1f} tokens/s"

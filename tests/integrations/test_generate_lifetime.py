@@ -1,0 +1,288 @@
+"""What a patched model keeps between `generate` calls follows the model, and is let go in time."""
+
+import copy
+import gc
+import pickle
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from integrations.generating import assert_same_text, assert_served, decoding, generate, pair, prompts
+from integrations.tiny_models import batch, tiny
+from machine import DEVICE
+from torch.distributed.fsdp import fully_shard
+
+import logitless
+from logitless.integrations.decoding import plan
+
+
+def kept_engine(model):
+    return model._logitless.kept._engine
+
+
+def in_place(model):
+    for weight in model.parameters():
+        weight.data.copy_(weight.data.flip(0))  # no version counter sees this
+
+
+def new_storage(model):
+    for weight in model.parameters():
+        weight.data = weight.data.flip(0)
+
+
+CHANGES = {
+    "in place": in_place,
+    "new storage": new_storage,
+    "new parameters": lambda model: model.load_state_dict(
+        {name: value.flip(0) for name, value in model.state_dict().items()}, assign=True
+    ),
+    "a module": lambda model: setattr(model.model.layers[0].mlp, "act_fn", torch.nn.Tanh()),
+    "an attribute": lambda model: setattr(model.model.layers[0].self_attn, "scaling", 3.0),
+    "the config": lambda model: setattr(model.config, "sliding_window", 2),
+    "the vocabulary": lambda model: model.resize_token_embeddings(100),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_model_changed_between_calls_is_used_as_it_is_now(change):
+    stock, patched, report = pair("mistral")
+    before = assert_same_text(stock, patched)
+    for model in (stock, patched):
+        CHANGES[change](model)
+    assert not torch.equal(assert_same_text(stock, patched), before)
+    assert_served(report, 2)
+
+
+def test_a_packed_head_follows_its_weights():
+    _, patched, report = pair(dtype=torch.bfloat16)
+    before = generate(patched)
+    in_place(patched.lm_head)
+    after = generate(patched)
+    assert torch.equal(after, generate(copy.deepcopy(patched))) and not torch.equal(after, before)
+    assert_served(report, 2)
+
+
+def test_new_prompt_lengths_and_stop_ids_reuse_the_cache_and_the_graph():
+    stock, patched, _ = pair()
+    generate(patched)
+    engine = kept_engine(patched)
+    held = engine.body, dict(engine._graphs)
+    for length in (3, 17, 40, 33, 41):
+        assert_same_text(stock, patched, prompts([length, 2, 9]), eos_token_id=length)
+    assert kept_engine(patched) is engine and (engine.body, engine._graphs) == held
+
+
+RELEASES = {
+    "train": lambda model: model.train(),
+    "a wrapper's train": lambda model: torch.nn.Sequential(model).train(),
+    "a forward pass with gradients": lambda model: model(**{k: v.to(DEVICE) for k, v in batch().items()}),
+    "a move": lambda model: model.to("cpu"),
+    "unpatch": logitless.unpatch,
+}
+
+
+@pytest.mark.parametrize("event", RELEASES)
+def test_the_cache_and_the_head_are_released_without_the_collector(event):
+    _, patched, _ = pair()
+    generate(patched)
+    generate(patched)
+    engine = kept_engine(patched)
+    held = [weakref.ref(part) for part in (engine, engine.head, engine.body.keys[0])]
+    del engine
+    gc.disable()
+    try:
+        RELEASES[event](patched)
+        assert [part() for part in held] == [None] * 3
+    finally:
+        gc.enable()
+
+
+@pytest.mark.gpu
+def test_device_memory_returns_when_training_resumes():
+    _, patched, _ = pair(dtype=torch.bfloat16)
+    levels = []
+    for _ in range(3):
+        for _ in range(2):
+            generate(patched.eval())
+        held = torch.cuda.memory_allocated()
+        patched.train()
+        levels.append(torch.cuda.memory_allocated())
+    assert held > levels[0] == levels[2]
+
+
+def test_training_mode_is_served_and_keeps_nothing_unless_dropout_is_on():
+    stock, patched, report = pair()
+    assert_same_text(stock.train(), patched.train())
+    assert_served(report)
+    assert kept_engine(patched) is None
+
+    stock, patched, report = pair("gpt2")
+    assert_same_text(stock.train(), patched.train())  # the trial drew nothing from the user's generator
+    assert "dropout" in report.left_stock["generate"]
+    assert_same_text(stock.eval(), patched.eval())
+    assert report.generations.total() == 1 and "generate" in report.taken_over
+
+
+def test_running_out_of_memory_at_the_start_runs_stock(monkeypatch):
+    stock, patched, report = pair()
+
+    def fail(*args, **kwargs):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(plan, "accelerated", fail)
+    assert_same_text(stock, patched)
+    assert ["memory" in why for why in report.stock_generations.elements()] == [True]
+
+
+def test_decoding_goes_on_without_a_packed_head_that_does_not_fit(monkeypatch):
+    _, patched, report = pair(dtype=torch.bfloat16)
+    expected = generate(copy.deepcopy(patched))
+    monkeypatch.setattr(plan, "free_bytes", lambda device: -1)
+    assert torch.equal(generate(patched), expected)
+    assert kept_engine(patched).head.bits == 16 and "memory" in report.left_stock["packed head"]
+    assert_served(report)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_decodes_with_its_own_weights(duplicate):
+    stock, patched, report = pair()
+    generate(patched)
+    other = duplicate(patched)
+    assert kept_engine(other) is None
+    in_place(stock), in_place(other)
+    assert_same_text(stock, other)
+    assert_served(report)
+    assert_served(logitless.patch(other), 2)
+
+
+def test_unpatch_leaves_no_trace_and_an_old_reference_runs_stock():
+    stock, patched, report = pair()
+    routed = patched.generate
+    generate(patched)
+    logitless.unpatch(patched)
+    assert [vars(m).keys() for m in patched.modules()] == [vars(m).keys() for m in stock.modules()]
+    assert patched.config.to_dict() == stock.config.to_dict()
+    assert torch.equal(routed(**prompts(), max_new_tokens=4), generate(stock, max_new_tokens=4))
+    assert_served(report)
+
+
+def test_overlapping_calls_each_get_their_own_text():
+    stock, patched, report = pair(eos_token_id=None)
+    meeting = threading.Barrier(2, timeout=60)
+
+    class InStep:
+        def put(self, tokens):
+            meeting.wait()
+
+        def end(self):
+            pass
+
+    inputs = [prompts(seed=seed) for seed in (1, 2)]
+    with ThreadPoolExecutor(2) as threads:
+        texts = list(threads.map(lambda each: generate(patched, each, streamer=InStep()).tolist(), inputs))
+    assert texts == [generate(stock, each).tolist() for each in inputs]
+    assert_served(report, 2)
+
+
+def test_a_streamer_that_cancels_a_call_costs_the_next_one_nothing():
+    stock, patched, _ = pair()
+
+    class Cancelling:
+        def put(self, tokens):
+            if tokens.ndim == 1:
+                raise InterruptedError
+
+    with pytest.raises(InterruptedError):
+        generate(patched, streamer=Cancelling())
+    engine = kept_engine(patched)
+    patched.generation_config = copy.deepcopy(patched.generation_config)
+    assert_same_text(stock, patched)
+    assert kept_engine(patched) is engine
+
+
+@pytest.mark.cpu_bound
+def test_a_sharded_model_runs_stock(mesh):
+    stock, patched = tiny().eval(), tiny().eval()
+    report = logitless.patch(patched)
+    fully_shard(patched, mesh=mesh)
+    assert_same_text(stock, patched, {name: value.cpu() for name, value in prompts().items()})
+    assert ["sharded" in why for why in report.stock_generations.elements()] == [True]
+
+
+def hooked(model):
+    model.model.layers[0].register_forward_hook(lambda module, inputs, output: output * 3)
+
+
+def wrapped(model):
+    inner = model.forward
+
+    def forward(input_ids=None, attention_mask=None, position_ids=None, **kwargs):
+        outputs = inner(input_ids, attention_mask, position_ids, **kwargs)
+        outputs.logits = -outputs.logits
+        return outputs
+
+    model.forward = forward
+
+
+@pytest.mark.parametrize(("alter", "reason"), [(hooked, "has hooks"), (wrapped, "forward has been replaced")])
+def test_code_that_a_graph_would_skip_runs_stock(alter, reason):
+    stock, patched, report = pair()
+    generate(patched)
+    alter(stock), alter(patched)
+    assert_same_text(stock, patched)
+    assert [reason in why for why in report.stock_generations.elements()] == [True]
+
+
+def test_autocast_over_float32_weights_runs_stock_and_inference_mode_is_served():
+    stock, patched, report = pair()
+    with torch.inference_mode():
+        assert_same_text(stock, patched)
+    stock(**prompts(), output_hidden_states=True), patched.model(**prompts(), output_hidden_states=True)
+    assert_same_text(stock, patched)
+    assert_served(report, 2)
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        assert_same_text(stock, patched)
+    assert ["autocast" in why for why in report.stock_generations.elements()] == [True]
+
+
+def test_generate_is_routed_when_the_loss_is_not():
+    stock, patched = decoding(), decoding()
+    patched.loss_function = lambda logits, **kwargs: logits.sum()
+    report = logitless.patch(patched)
+    assert not report
+    assert_same_text(stock, patched)
+    assert_served(report)
+    outputs = patched(**{name: value.to(DEVICE) for name, value in batch().items()})
+    assert outputs.loss == outputs.logits.sum() and report.calls == 0
+
+
+def test_lora_is_followed_as_it_is_disabled_and_merged():
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM", target_modules=["q_proj", "up_proj"], init_lora_weights=False
+    )
+    stock = peft.get_peft_model(decoding(), config).eval()
+    patched = copy.deepcopy(stock)
+    report = logitless.patch(patched)
+    adapted = assert_same_text(stock, patched)
+    with stock.disable_adapter(), patched.disable_adapter():
+        assert not torch.equal(assert_same_text(stock, patched), adapted)
+    assert_same_text(stock, patched)
+    patched.merge_adapter()
+    assert_same_text(stock, patched)
+    assert_served(report, 4)
+
+
+@pytest.mark.parametrize("reason", ["LoRA adapter", "prompt learning"])
+def test_other_adapters_run_stock(reason):
+    peft = pytest.importorskip("peft")
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    if reason == "LoRA adapter":
+        config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["lm_head"], init_lora_weights=False)
+    stock = peft.get_peft_model(decoding(), config).eval()
+    patched = copy.deepcopy(stock)
+    report = logitless.patch(patched)
+    assert_same_text(stock, patched)
+    assert [reason in why for why in report.stock_generations.elements()] == [True]
