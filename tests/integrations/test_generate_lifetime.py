@@ -235,16 +235,34 @@ def test_code_that_a_graph_would_skip_runs_stock(alter, reason):
     assert [reason in why for why in report.stock_generations.elements()] == [True]
 
 
-def test_autocast_over_float32_weights_runs_stock_and_inference_mode_is_served():
+def test_inference_mode_and_transformers_own_hooks_are_served():
     stock, patched, report = pair()
     with torch.inference_mode():
         assert_same_text(stock, patched)
     stock(**prompts(), output_hidden_states=True), patched.model(**prompts(), output_hidden_states=True)
     assert_same_text(stock, patched)
     assert_served(report, 2)
-    with torch.autocast(DEVICE.type, torch.bfloat16):
-        assert_same_text(stock, patched)
-    assert ["autocast" in why for why in report.stock_generations.elements()] == [True]
+
+
+@pytest.mark.parametrize("source", ["caller", "accelerate"])
+def test_float32_weights_are_cast_as_stock_casts_them(source, request):
+    stock, patched, report = pair(eos_token_id=None, num_key_value_heads=1)
+    generate(patched)
+    if source == "accelerate":
+        accelerate = pytest.importorskip("accelerate")
+        request.addfinalizer(lambda: accelerate.state.AcceleratorState._reset_state(True))
+        accelerator = accelerate.Accelerator(mixed_precision="bf16")
+        stock, patched = accelerator.prepare(stock, patched)
+    options = {"return_dict_in_generate": True, "output_logits": True}
+    for _ in range(2):  # the second time, with other weights under the same graph
+        with torch.autocast(DEVICE.type, torch.bfloat16, enabled=source == "caller"):
+            actual = generate(patched, prompts([7, 7]), **options)
+        values = actual[-1].layers[0].values
+        assert torch.equal(values, values.bfloat16().to(values.dtype))  # they came from a 16-bit product
+        expected = stock(actual.sequences).logits[:, 6:-1]
+        assert (torch.stack(actual.logits, 1) - expected).norm() < 0.1 * expected.norm()
+        in_place(stock), in_place(patched)
+    assert_served(report, 3)
 
 
 def test_generate_is_routed_when_the_loss_is_not():

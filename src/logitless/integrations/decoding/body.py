@@ -29,8 +29,8 @@ class _ReachedHead(Exception):
     """Carries the hidden states out of the model's forward pass."""
 
 
-def _leave_at_head(hidden: Tensor) -> None:
-    raise _ReachedHead(hidden)
+def _leave_at_head(dtype: torch.dtype, hidden: Tensor) -> None:
+    raise _ReachedHead(hidden.to(dtype))  # which differs only under autocast
 
 
 class ModuleBody:
@@ -61,7 +61,9 @@ class ModuleBody:
 
         twins = twin_of(model)
         self._twin = twins[model]
-        vars(twins[head_layers(model)[-1]])["forward"] = _leave_at_head
+        head = twins[head_layers(model)[-1]]
+        vars(head)["forward"] = partial(_leave_at_head, head.weight.dtype)
+        self._autocast = layout.autocast
         for rotary in shapes.changing_rotaries(self._twin):  # callers stay within `fixed_rotary_span`
             rotary.rope_type, rotary.inv_freq = "default", rotary.original_inv_freq
         self._taps, self._tapped = taps, dict[int, Tensor]()
@@ -128,7 +130,7 @@ class ModuleBody:
     ) -> Passed:
         self._config._attn_implementation_internal, self._config._experts_implementation_internal = kernels
         inputs = {"attention_mask": masks, "position_ids": positions, self._cache_argument: cache}
-        with ExitStack() as settings:
+        with shapes.autocasting(tokens.device, self._autocast), ExitStack() as settings:
             if tokens.is_cuda:
                 settings.enter_context(RECORDING)  # the choice of backends belongs to the process
                 settings.enter_context(sdpa_kernel(_BACKENDS))

@@ -32,7 +32,7 @@ class _SlotLayer(DynamicLayer):
             if self._positions is None:
                 stored[:, :, : new.shape[2]] = new
             else:
-                stored.scatter_(2, self._positions[:, None, :, None].expand_as(new), new)
+                stored.scatter_(2, self._positions[:, None, :, None].expand_as(new), new.to(stored.dtype))
         if self._positions is None:
             return keys, values
         return self.keys[:, :, : self._span], self.values[:, :, : self._span]

@@ -15,6 +15,7 @@ class Kept:
     def __init__(self) -> None:
         self.lock = RLock()
         self.fingerprint: Fingerprint | None = None
+        self.autocast: object = None  # the dtype that the plan was made under
         self.plan: Plan | str | None = None  # a string says why there is none
         self._engine: Engine | None = None
 

@@ -1,11 +1,13 @@
 """What a model's cache and head look like."""
 
 import inspect
+import sys
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from logitless.integrations.adapters import head_layers
 from logitless.integrations.tail import Tail
 
 _WINDOWS = {
@@ -13,15 +15,33 @@ _WINDOWS = {
     "sliding_attention": "sliding_window",
     "chunked_attention": "attention_chunk_size",
 }
+_MIXED_PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class Layout(NamedTuple):
     tail: Tail
     keys: list[Tensor]  # for each layer, an empty `[0, heads, 0, width]` example
     values: list[Tensor]
+    autocast: torch.dtype | None = None  # that the layers run under
 
     def cache_bytes(self, slots: int) -> int:
         return slots * sum(x.shape[1] * x.shape[3] * x.itemsize for x in (*self.keys, *self.values))
+
+
+def autocast_dtype(model: Any) -> torch.dtype | None:
+    """What the caller, or accelerate's wrapper, would cast a call's products to, unless the head has it."""
+    device, dtype = model.device.type, None
+    accelerate = sys.modules.get("accelerate.state")
+    if "_original_forward" in vars(model) and accelerate and accelerate.is_initialized():
+        dtype = _MIXED_PRECISIONS.get(accelerate.AcceleratorState().mixed_precision)
+    elif torch.is_autocast_enabled(device):
+        dtype = torch.get_autocast_dtype(device)
+    return None if all(weight.dtype is dtype for weight in head_layers(model)[-1].parameters()) else dtype
+
+
+def autocasting(device: torch.device, dtype: torch.dtype | None) -> torch.autocast:
+    """Without its cache of cast weights, which a graph would go on reading."""
+    return torch.autocast(device.type, dtype, enabled=dtype is not None, cache_enabled=False)
 
 
 def cache_argument(model: nn.Module) -> str:

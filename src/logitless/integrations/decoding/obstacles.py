@@ -5,7 +5,6 @@ from itertools import chain
 from types import MethodType
 from typing import Any
 
-import torch
 from torch import nn
 from transformers import GenerationMixin
 
@@ -51,13 +50,7 @@ def model_obstacle(model: Any) -> str | None:
 
 
 def context_obstacle(model: Any) -> str | None:
-    """Why this call cannot, whatever its arguments. Autocast is left out where it would change no product."""
-    weight = head_layers(model)[-1].weight
-    if torch.is_autocast_enabled(weight.device.type):
-        if torch.get_autocast_dtype(weight.device.type) is not weight.dtype:
-            return "autocast is on, and the weights have another dtype"
-    elif "_original_forward" in vars(model) and weight.dtype is torch.float32:
-        return "accelerate runs the float32 model under autocast"
+    """Why this call cannot, whatever its arguments."""
     if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
         return "global module hooks are registered"
     prepare = vars(model).get("prepare_inputs_for_generation")

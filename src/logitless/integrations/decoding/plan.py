@@ -24,11 +24,11 @@ class Plan:
         notes: Each faster part that the last engine went without, with the reason.
     """
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, autocast: torch.dtype | None = None) -> None:
         if obstacle := model_obstacle(model):
             raise Unservable(obstacle)
         self.model, self.device = model, model.device
-        self.layout = learn_layout(model)
+        self.layout = learn_layout(model, autocast)
         self.vocab = self.layout.tail.width
         self.rotary_span, self.positions = fixed_rotary_span(model), learned_positions(model)
         self.notes: dict[str, str | None] = {}
@@ -44,6 +44,9 @@ class Plan:
             body = ModuleBody(
                 self.model, self.layout, batch, capacity, taps=taps, graph=graph, smaller=smaller
             )
+            if self.layout.autocast is not None:
+                self.notes["fused layers"] = "autocast casts the weights"
+                return body
             fused, self.notes["fused layers"] = accelerated(self.model, body, taps)
             return fused
 

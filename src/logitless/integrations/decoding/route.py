@@ -11,7 +11,7 @@ from logitless.decode.engine import Engine
 from logitless.decode.graphs import decoding_mode
 from logitless.decode.loop import AHEAD, columns
 from logitless.integrations.decoding.kept import Kept
-from logitless.integrations.decoding.layout import windows_of
+from logitless.integrations.decoding.layout import autocast_dtype, windows_of
 from logitless.integrations.decoding.loops import as_output, follow, watch
 from logitless.integrations.decoding.obstacles import context_obstacle
 from logitless.integrations.decoding.plan import Plan, free_bytes
@@ -102,11 +102,13 @@ class _StandIn:
     def _current_plan(self) -> Plan:
         kept, model = self._kept, self._model
         with kept.lock:
-            if kept.fingerprint is None or not kept.fingerprint.holds():
+            autocast = autocast_dtype(model)
+            if kept.fingerprint is None or not kept.fingerprint.holds() or autocast != kept.autocast:
                 kept.forget()
+                kept.autocast = autocast
                 try:
                     with decoding_mode(model.device):
-                        kept.plan = Plan(model)
+                        kept.plan = Plan(model, autocast)
                 except Unservable as reason:
                     kept.plan = str(reason)
                 self._report.decide_generate(kept.plan if isinstance(kept.plan, str) else None)

@@ -8,7 +8,7 @@ from transformers import DynamicCache
 
 from logitless.integrations.adapters import head_layers
 from logitless.integrations.decoding.body import ModuleBody
-from logitless.integrations.decoding.layout import Layout, cache_argument
+from logitless.integrations.decoding.layout import Layout, autocasting, cache_argument
 from logitless.integrations.decoding.twin import twin_of
 from logitless.integrations.lazy_logits import LazyLogits, lazy_linear
 from logitless.integrations.operands import Operands
@@ -23,17 +23,20 @@ class Unservable(Exception):
     """The model or the call is not one that we decode. The message says why."""
 
 
-def learn_layout(model: Any) -> Layout:
+def learn_layout(model: Any, autocast: torch.dtype | None = None) -> Layout:
     device = model.device
     generators = [] if device.type == "cpu" else [device]
     try:
         with torch.random.fork_rng(generators, device_type=device.type):
             before = _random_states(device)
             tokens = torch.tensor(_TOKENS, device=device) % len(head_layers(model)[-1].weight)
-            layout, expected = _observe(model, tokens)
+            with autocasting(device, autocast):
+                layout, expected = _observe(model, tokens)
+            layout = layout._replace(autocast=autocast)
             if not all(map(torch.equal, before, _random_states(device))):
                 raise Unservable("the model is in training mode, and draws random numbers (dropout)")
-            _compare(ModuleBody(model, layout, len(tokens), 16), tokens, expected)
+            exact = autocast is None and layout.keys[0].dtype is torch.float32
+            _compare(ModuleBody(model, layout, len(tokens), 16), tokens, expected, exact)
     except (Unservable, torch.OutOfMemoryError):
         raise
     except Exception as error:
@@ -75,7 +78,7 @@ def _observe(model: Any, tokens: Tensor) -> tuple[Layout, Tensor]:
     return Layout(logits.recipe.tail, keys, values), logits.recipe.projection.hidden
 
 
-def _compare(body: ModuleBody, tokens: Tensor, expected: Tensor) -> None:
+def _compare(body: ModuleBody, tokens: Tensor, expected: Tensor, exact: bool) -> None:
     lengths = torch.tensor(_CACHED, device=tokens.device)
     positions = lengths[:, None] + torch.arange(_ROWS, device=tokens.device)
     cached = torch.arange(tokens.shape[1], device=tokens.device) < lengths[:, None]
@@ -84,5 +87,5 @@ def _compare(body: ModuleBody, tokens: Tensor, expected: Tensor) -> None:
     expected = expected.take_along_dim(positions[..., None], 1).float()
     # The best row of each sequence, as rounding may send a token to another expert.
     error = ((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).amin(1).max()
-    if error > (1e-2 if body.keys[0].dtype is torch.float32 else 0.15):
+    if error > (1e-2 if exact else 0.15):
         raise Unservable("a trial on a static cache gave other hidden states than the model's own")
