@@ -26,6 +26,7 @@ _TYPES = {
     torch.float16: "fp16",
     torch.float32: "fp32",
     torch.float64: "fp64",
+    torch.bool: "u1",
     torch.int16: "i16",
     torch.int8: "i8",
     torch.uint8: "u8",

@@ -53,7 +53,8 @@ def gated_kernels(monkeypatch):
 def kernels(gated_kernels, monkeypatch):
     """The same, except that the interpreter is spared the self-tests, which have tests of their own."""
     if not GPU:
-        monkeypatch.setattr("logitless.loss.selftest.first_use", lambda *_: None)
+        for area in ("loss", "sampling"):
+            monkeypatch.setattr(f"logitless.{area}.selftest.first_use", lambda *_: None)
 
 
 @pytest.fixture(params=["portable", "dense", "screened"])

@@ -62,13 +62,13 @@ def is_dtensor(x: object) -> bool:
     return type(x).__name__ == "DTensor"  # importing the class takes a second
 
 
-def check_tensor(name: str, tensor: Tensor, device: torch.device) -> None:
+def check_tensor(name: str, tensor: Tensor, device: torch.device | None = None) -> None:
     """Refuse anything but a whole tensor on the device of the hidden states."""
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
     if is_dtensor(tensor):
         raise TypeError(f"{name} is a DTensor, which is not supported here; pass {name}.full_tensor()")
-    if tensor.device != device:
+    if device is not None and tensor.device != device:
         raise ValueError(f"{name} is on {tensor.device} but hidden is on {device}")
 
 

@@ -30,6 +30,12 @@ class Frame(NamedTuple):
 
 
 @triton.jit
+def nearest(x: tl.tensor) -> tl.tensor:
+    """The nearest int32. Adding 1.5 * 2**23 leaves it in the low bits, without a slow conversion."""
+    return (x + 12582912.0).to(tl.int32, bitcast=True) - 0x4B400000
+
+
+@triton.jit
 def _row(rows: tl.tensor, slot: tl.tensor, count: tl.tensor) -> tl.tensor:
     return tl.maximum(tl.load(rows + slot, slot < count, 0), 0).to(tl.int64)
 
@@ -100,8 +106,7 @@ def _quantize(
         tl.store(fact + fact_stride * ENERGY, tl.sum(energies, 1), live)
         out = codes + slot.to(tl.int64)[:, None] * code_dim + k
         for i in tl.static_range(CHUNKS):
-            # Adding 1.5 * 2**23 leaves the nearest integer in the low bits, without a slow conversion.
-            rounded = (coded[i] * (1 / step)[:, None] + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
+            rounded = nearest(coded[i] * (1 / step)[:, None]).to(tl.int8)
             tl.store(out + i * WIDTH, rounded, live[:, None] & (k < code_dim - i * WIDTH))
         slot += HEIGHT
 

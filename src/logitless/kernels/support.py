@@ -1,6 +1,7 @@
 """Where Triton kernels are meant to run, before any self-test."""
 
 import os
+from contextlib import AbstractContextManager
 
 import torch
 
@@ -8,8 +9,8 @@ DEVICE_TYPES = {"cuda"}
 _OFF = {"0", "false", "no", "off", "none"}
 
 
-def unsupported(device: torch.device, dtype: torch.dtype) -> str | None:
-    """Why no Triton path is tried for this device and dtype, or None if one is."""
+def unsupported(device: torch.device, dtype: torch.dtype | None = None) -> str | None:
+    """Why no Triton path is tried for this device and products of this dtype, or None if one is."""
     if os.environ.get("LOGITLESS", "").strip().lower() in _OFF:
         return "the LOGITLESS environment variable turns Triton off"
     if device.type not in DEVICE_TYPES:
@@ -17,3 +18,8 @@ def unsupported(device: torch.device, dtype: torch.dtype) -> str | None:
     if dtype == torch.float32:
         return "float32 is bound by its products, which PyTorch's own kernels do best"
     return None
+
+
+def on_device(device: torch.device) -> AbstractContextManager[None]:
+    """Triton launches on the current GPU, wherever the tensors are."""
+    return torch.cuda.device(device.index if device.type == "cuda" else -1)

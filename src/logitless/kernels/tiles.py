@@ -29,7 +29,12 @@ class Tiles(NamedTuple):
     fast_int8: bool  # Triton's int8 product outruns its 16-bit one
     ptx: bool = True
     multiprocessors: int = 1
+    shared_bytes: int = 101_376  # the most that one program may use
     row_elements: int = 8192  # what one program of a row-wise kernel holds at a time
+
+    def stages(self, stage_bytes: int, wanted: int) -> int:
+        """As many pipeline stages as fit, up to `wanted`."""
+        return max(1, min(wanted, (self.shared_bytes - 4096) // stage_bytes))
 
     def programs(self, tile: Tile, work: int) -> int:
         return min(work, self.multiprocessors * tile.resident) if tile.resident else work
@@ -44,6 +49,7 @@ _HOPPER = Tiles(
     combine=Tile(128, 64, 4, 5),
     copy_engine=True,
     fast_int8=True,
+    shared_bytes=232_448,
 )
 # Fits the 101,376 bytes of shared memory that consumer cards allow.
 _COMPACT = Tiles(

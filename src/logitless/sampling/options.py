@@ -33,6 +33,11 @@ class Sampled(NamedTuple):
     log_probs: Tensor | None = None
     entropy: Tensor | None = None
 
+    @staticmethod
+    def unwritten(rows: Tensor, stats: bool) -> "Sampled":
+        dtypes = (torch.int64, torch.bool, torch.int64, *(torch.float32, torch.float32) * stats)
+        return Sampled(*(rows.new_empty(rows.shape[0], dtype=dtype) for dtype in dtypes))
+
     def shaped(self, shape: torch.Size) -> "Sampled":
         return self if len(shape) == 1 else Sampled._make(x if x is None else x.view(shape) for x in self)
 

@@ -1,14 +1,34 @@
-"""`PackedHead`: tokens from hidden states."""
+"""`PackedHead`: the full head's tokens, from a low-bit copy of it."""
 
 import torch
 from torch import Tensor
 
-from logitless.head import checked_head
+from logitless.head import Head, check_tensor, checked_head
+from logitless.kernels.support import on_device
+from logitless.sampling import layout
+from logitless.sampling.operations import draw_from_hidden, exact_logits
 from logitless.sampling.options import Real, Sampled, Whole, checked_options
-from logitless.sampling.sampler import draw
+from logitless.sampling.penalties import checked_penalties
+from logitless.sampling.selftest import packing_obstacle, weight_obstacle
+
+_LEAST_WORTH_PACKING = 2**27  # bytes; a smaller head is read in less time than the screen's launches take
 
 
 class PackedHead:
+    """A `[vocab, dim]` head with a 6- or 8-bit copy that screens the vocabulary.
+
+    A rigorous bound picks the entries to rescore from `weight`, so a token is always the one that `sample`
+    gives from this head's float32 `logits`. The head keeps `weight` and `bias` by reference.
+
+    Args:
+        bits: 6, 8, or 16 for no copy. None takes 6, unless the head is too small to gain or the memory is
+            not free. Where the Triton path does not serve, as on a CPU or in float32, there is no copy.
+        like: Typical hidden states, `[..., dim]`. They tighten the bound, and never change a token.
+
+    Attributes:
+        bits: The width of the copy that was made.
+    """
+
     def __init__(
         self,
         weight: Tensor,
@@ -17,18 +37,43 @@ class PackedHead:
         bias: Tensor | None = None,
         logit_scale: float = 1.0,
         softcap: float | None = None,
+        like: Tensor | None = None,
     ) -> None:
-        self.head = checked_head(
-            weight, weight.detach(), bias if bias is None else bias.detach(), logit_scale, softcap
-        )[1]
-        self.bits = 16
+        check_tensor("weight", weight)
+        head = checked_head(weight, weight, bias, logit_scale, softcap)[1]
+        self.head = head._replace(weight=head.weight.detach(), bias=None if bias is None else bias.detach())
+        self.bits, self.codes = _bits(self.head.weight, bits), None
+        if self.bits < 16 and packing_obstacle(self.head.weight, self.bits) is None:
+            try:
+                self.codes = layout.allocate(self.head.weight, self.bits)
+            except torch.OutOfMemoryError:
+                if bits is not None:
+                    raise
+        self.bits = 16 if self.codes is None else self.bits
+        self._packed_version: int | None = None
+        self._reframe(like)
+        self.repack()
 
     @staticmethod
     def extra_bytes(weight: Tensor, bits: int | None = None) -> int:
-        return 0
+        """The memory that the copy takes."""
+        bits = _bits(weight, bits)
+        return 0 if bits == 16 else layout.size(weight, bits)
 
     def repack(self, like: Tensor | None = None) -> None:
-        pass
+        """Refresh the copy in place, so that captured graphs stay valid.
+
+        Call it after the weight changes. A call outside a graph notices most in-place changes by itself,
+        but not those made through `.data` or in inference mode.
+        """
+        if like is not None:
+            self._reframe(like)
+        if self.codes is not None:
+            from logitless.sampling.packed.codes import code_head
+
+            with on_device(self.head.weight.device):
+                code_head(self.head.weight.contiguous(), self.codes)
+            self._packed_version = self._version()
 
     def logits(
         self,
@@ -38,11 +83,10 @@ class PackedHead:
         seen: Tensor | None = None,
         repetition_penalty: float = 1.0,
     ) -> Tensor:
-        logits = self.head.logits(hidden.detach().reshape(-1, self.head.dim)).view(*hidden.shape[:-1], -1)
-        if seen is not None:
-            penalized = torch.where(logits < 0, logits * repetition_penalty, logits / repetition_penalty)
-            logits = torch.where(seen, penalized, logits)
-        return logits if suppress is None else logits.masked_fill(suppress, -torch.inf)
+        """The float32 logits that `sample` chooses from, bit for bit. They come from the full head."""
+        rows = self.rows_of(hidden)
+        penalties = checked_penalties(hidden, self.head.vocab, suppress, seen, repetition_penalty)
+        return exact_logits(self.head, self.bits, rows, penalties).view(*hidden.shape[:-1], self.head.vocab)
 
     def sample(
         self,
@@ -59,7 +103,60 @@ class PackedHead:
         seen: Tensor | None = None,
         repetition_penalty: float = 1.0,
     ) -> Sampled:
-        shape = hidden.shape[:-1]
+        """`logitless.sample` from `[..., dim]` hidden states.
+
+        `stats`, and top-p without top-k, need every logit, and so read the full head.
+
+        Args:
+            suppress: Bool `[vocab]` or `[..., vocab]`, true for ids that are never chosen.
+            seen: Bool `[..., vocab]`, true for ids that `repetition_penalty` applies to.
+            repetition_penalty: Divides their positive logits and multiplies their negative ones.
+        """
+        rows, shape = self.rows_of(hidden), hidden.shape[:-1]
         options = checked_options(shape, hidden.device, temperature, top_k, top_p, min_p, seed, step)
-        logits = self.logits(hidden, suppress=suppress, seen=seen, repetition_penalty=repetition_penalty)
-        return draw(logits.view(-1, self.head.vocab), options, stats).shaped(shape)
+        penalties = checked_penalties(hidden, self.head.vocab, suppress, seen, repetition_penalty)
+        return draw_from_hidden(self.head, self.current_codes(), rows, penalties, options, stats).shaped(
+            shape
+        )
+
+    def current_codes(self) -> layout.Codes | None:
+        if (
+            self.codes is not None
+            and not torch.compiler.is_compiling()
+            and self._packed_version != self._version()
+        ):
+            self.repack()
+        return self.codes
+
+    def rows_of(self, hidden: Tensor, name: str = "hidden") -> Tensor:
+        """Checked hidden states, as contiguous `[rows, dim]` in the head's dtype."""
+        return rows_for(self.head, hidden, name)
+
+    def _version(self) -> int | None:
+        return None if self.head.weight.is_inference() else self.head.weight._version
+
+    def _reframe(self, like: Tensor | None) -> None:
+        rows = None if like is None else self.rows_of(like.to(self.head.weight.dtype), "like")
+        if self.codes is not None:
+            self.codes.frame.copy_(layout.frame_for(self.head.weight, rows))
+
+
+def rows_for(head: Head, hidden: Tensor, name: str = "hidden") -> Tensor:
+    weight = head.weight
+    if not isinstance(hidden, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(hidden).__name__}")
+    if hidden.device != weight.device:
+        raise ValueError(f"{name} is on {hidden.device} but the head is on {weight.device}")
+    if hidden.ndim == 0 or hidden.shape[-1] != head.dim:
+        raise ValueError(f"{name} must be [..., {head.dim}] like the head, not {tuple(hidden.shape)}")
+    if hidden.dtype != weight.dtype and not torch.is_autocast_enabled(weight.device.type):
+        raise TypeError(f"{name} is {hidden.dtype} but the head is {weight.dtype}; cast one, or use autocast")
+    return hidden.detach().reshape(-1, head.dim).to(weight.dtype).contiguous()
+
+
+def _bits(weight: Tensor, bits: int | None) -> int:
+    if bits not in (None, 6, 8, 16):
+        raise ValueError(f"bits must be 6, 8, 16 or None, not {bits!r}")
+    if weight_obstacle(weight):
+        return 16
+    return bits or (6 if weight.nbytes >= _LEAST_WORTH_PACKING else 16)

@@ -4,10 +4,24 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from logitless.head import Head
 from logitless.sampling.gumbel import gumbel, tile_peaks
 from logitless.sampling.options import COLDEST, TILE, Options, Sampled
 
 _ELEMENTS = 2**22  # logits worked on at a time
+_WIDENED = 2**19  # weights cast to float32 at a time, which then stay in the cache
+
+
+def logits(head: Head, hidden: Tensor) -> Tensor:
+    """Float32 logits that were never rounded to 16 bits."""
+    with torch.autocast(hidden.device.type, enabled=False):
+        if hidden.is_cuda or hidden.dtype == torch.float32:
+            return head.logits(hidden)
+        width = max(1, _WIDENED // head.dim)
+        parts = (head.entries(slice(start, start + width)) for start in range(0, head.vocab, width))
+        return torch.cat(
+            [part._replace(weight=part.weight.float()).logits(hidden.float()) for part in parts], 1
+        )
 
 
 def draw(logits: Tensor, options: Options, stats: bool) -> Sampled:

@@ -3,8 +3,15 @@
 import torch
 from torch import Tensor
 
+from logitless.head import Head
 from logitless.sampling.gumbel import gumbel
 from logitless.sampling.options import Options, Sampled
+
+
+def logits(head: Head, hidden: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
+    products = hidden.to(dtype) @ head.weight.to(dtype).T
+    scaled = (products if head.bias is None else products + head.bias.to(dtype)) * head.scale
+    return scaled if head.softcap is None else head.softcap * torch.tanh(scaled / head.softcap)
 
 
 def draw(logits: Tensor, options: Options, dtype: torch.dtype = torch.float64) -> Sampled:

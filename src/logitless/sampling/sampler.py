@@ -1,11 +1,10 @@
 """`sample`: a token from each row of logits."""
 
-import torch
 from torch import Tensor
 
 from logitless.head import DTYPES, check_tensor
-from logitless.sampling import portable
-from logitless.sampling.options import Options, Real, Sampled, Whole, checked_options
+from logitless.sampling.operations import draw_from_logits
+from logitless.sampling.options import Real, Sampled, Whole, checked_options
 
 
 def sample(
@@ -39,16 +38,11 @@ def sample(
         `(tokens, ok, argmax, log_probs, entropy)`. `ok` is false for a row with NaN or +inf, with nothing
         but -inf, or with a tensor option out of range; its token is in range but means nothing.
     """
-    check_tensor("logits", logits, getattr(logits, "device", None))
+    check_tensor("logits", logits)
     if logits.dtype not in DTYPES:
         raise TypeError(f"logits must be bfloat16, float16 or float32, not {logits.dtype}")
     if logits.ndim == 0 or logits.shape[-1] == 0:
         raise ValueError(f"logits must be [..., vocab], not {tuple(logits.shape)}")
     shape = logits.shape[:-1]
     options = checked_options(shape, logits.device, temperature, top_k, top_p, min_p, seed, step)
-    return draw(logits.detach().reshape(-1, logits.shape[-1]), options, stats).shaped(shape)
-
-
-def draw(logits: Tensor, options: Options, stats: bool) -> Sampled:
-    with torch.autocast(logits.device.type, enabled=False):
-        return portable.draw(logits, options, stats)
+    return draw_from_logits(logits.detach().reshape(-1, logits.shape[-1]), options, stats).shaped(shape)

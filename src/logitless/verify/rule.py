@@ -39,6 +39,11 @@ def compare(result: Tensor, stock: Tensor, truth: Tensor, *, limit: float | None
     return Comparison(error, stock_error, bound, worst_row, max(_ROW_ALLOWANCE * bound, 2 * stock_worst_row))
 
 
+def agreement(result: Tensor, truth: Tensor) -> Comparison:
+    """Judge ids or flags, none of which may differ. The error is the share that do."""
+    return Comparison((result != truth).double().mean().item(), 0.0, 0.0, 0.0, 0.0)
+
+
 def relative_error(result: Tensor, truth: Tensor) -> float:
     return _errors(result, truth)[0]
 

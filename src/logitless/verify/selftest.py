@@ -13,6 +13,7 @@ from logitless.verify.rule import Comparison
 
 Results = dict[str, Comparison]
 Test = Callable[[], Results]
+Check = tuple[str, str, torch.dtype, str, Test]  # op, path, dtype, options and test, for `logitless check`
 
 _obstacles: dict[Hashable, str | None] = {}
 _warned: set[str] = set()

@@ -1,0 +1,17 @@
+import torch
+
+from logitless.sampling import PackedHead, sample
+
+HOMES = ("logitless.sampling",)
+
+
+def launch():
+    from logitless.kernels.launch import rehearsing
+
+    weight, hidden = torch.randn(512, 512).bfloat16(), torch.randn(64, 512).bfloat16()
+    flags = torch.zeros(64, 512, dtype=torch.bool)
+    with rehearsing():
+        sample(hidden, stats=True)
+        PackedHead(weight, bits=6).sample(hidden[:1])
+        loaded = PackedHead(weight, bits=8, bias=weight[0], softcap=30.0)
+        loaded.sample(hidden, suppress=flags, seen=flags, repetition_penalty=1.2)
