@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from logitless.dflash.choice import shaped
+from logitless.dflash.choice_reference import Candidates
 from logitless.dflash.choice_selftest import Variant, choice_path
 from logitless.dflash.drafter import Drafter
 from logitless.dflash.layers import Selector
@@ -16,6 +17,7 @@ from logitless.loss import linear_log_probs
 
 _IGNORED = -100
 _LOGITS_AT_ONCE = 2**27
+_ALIGNMENT = 16  # with an odd vocabulary, cuBLAS takes a kernel that is several times slower
 
 
 class Outcome(NamedTuple):
@@ -57,17 +59,27 @@ def _selector_losses(
     drafter: Drafter, selector: Selector, target: Target, rows: Tensor, previous: Tensor, labels: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Cross-entropy among each row's candidates given the true token before, and whether its label is one."""
-    (_, weight, bias, _), count = target, drafter.config.selector_top_k or 1
-    variant = Variant(rows.device, rows.dtype, len(weight), count, None, None if bias is None else bias.dtype)
-    parts = rows.detach().flatten(0, 2).split(max(1, _LOGITS_AT_ONCE // len(weight)))
-    best = [choice_path(variant).best_candidates(product32(part, weight.T), bias, count) for part in parts]
-    candidates, exact = (torch.cat(pieces).view(*labels.shape, count) for pieces in zip(*best, strict=True))
+    candidates, exact = _candidates(rows.detach(), target, drafter.config.selector_top_k or 1)
     # The values are the unrounded ones, and the gradient is this product's.
-    rounded = (F.embedding(candidates, weight) @ rows[..., None])[..., 0]
+    rounded = (F.embedding(candidates, target.weight) @ rows[..., None])[..., 0]
     scores = shaped(exact + (rounded - rounded.detach()), drafter.config)
     scores = scores + selector(selector.hidden_projection(rows), previous, candidates)
     right = candidates == labels[..., None]
     return -scores.log_softmax(3).where(right, 0).sum(3), right.any(3)
+
+
+def _candidates(rows: Tensor, target: Target, count: int) -> Candidates:
+    (_, weight, bias, _), vocab = target, len(target.weight)
+    path = choice_path(
+        Variant(rows.device, rows.dtype, vocab, count, None, None if bias is None else bias.dtype)
+    )
+    if vocab % _ALIGNMENT:
+        weight = F.pad(weight, (0, 0, 0, -vocab % _ALIGNMENT))
+    parts = rows.flatten(0, -2).split(max(1, _LOGITS_AT_ONCE // vocab))
+    best = [path.best_candidates(product32(part, weight.T)[:, :vocab], bias, count) for part in parts]
+    return Candidates(
+        *(torch.cat(pieces).view(*rows.shape[:-1], count) for pieces in zip(*best, strict=True))
+    )
 
 
 def _mean(values: Tensor, weights: Tensor) -> Tensor:
