@@ -242,6 +242,17 @@ def test_the_body_reads_several_rows_at_each_sequences_own_length_and_taps_layer
         torch.testing.assert_close(getattr(later, name), rows, rtol=0, atol=1e-4)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("family", ["olmo2", "qwen3"])  # the second has fused layers on a GPU
+def test_16_bit_logits_are_as_near_float32s_as_stocks(family, dtype):
+    model, inputs = decoding(family, dtype, num_key_value_heads=1, initializer_range=0.1), prompts([9] * 8)
+    steps = decode(Decoder(model), inputs, return_logits=True)
+    text = torch.cat([inputs["input_ids"], *(step.tokens[:, None] for step in steps[:-1])], 1)
+    stock = model(text).logits[:, 8:]
+    truth = model.float()(text).logits[:, 8:]
+    assert (torch.stack([step.logits for step in steps], 1) - truth).norm() <= 1.25 * (stock - truth).norm()
+
+
 @pytest.mark.gpu
 def test_a_model_that_waits_for_the_device_runs_eagerly_and_leaves_the_device_usable():
     class Waiting(torch.nn.SiLU):

@@ -90,6 +90,23 @@ def test_a_model_that_changes_its_logits_in_another_way_runs_stock():
     assert "does more to its logits" in report.left_stock["generate"]
 
 
+@pytest.mark.parametrize("centred", [False, True])
+def test_only_a_norm_that_is_seen_to_be_plain_is_fused(centred):
+    stock, patched, report = pair()
+
+    class Norm(type(stock.model.norm)):
+        def forward(self, x):
+            return super().forward(x - x.mean(-1, keepdim=True) if centred else x)
+
+    stock.model.norm.__class__ = patched.model.norm.__class__ = Norm
+    expected, actual = (
+        generate(m, return_dict_in_generate=True, output_logits=True) for m in (stock, patched)
+    )
+    torch.testing.assert_close(actual.logits, expected.logits, rtol=0, atol=2e-4)
+    assert_served(report)
+    assert ("forward" in vars(patched._logitless.kept._engine.body._twin.model.norm)) != centred
+
+
 def test_a_model_that_ignores_its_positions_fails_the_trial():
     stock, patched, report = pair("gpt2")
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
@@ -20,10 +21,22 @@ def _attend(
     if mask is None or mask.shape[1] != 1 or rows == key.shape[2] or not plain:
         return sdpa_attention_forward(module, query, key, value, mask, **kwargs)
     group = heads // key.shape[1]  # the queries that share a key head become rows of one head
-    mask = mask[:, :, None].expand(-1, -1, group, -1, -1).flatten(2, 3)
     query = query.reshape(batch, -1, group * rows, width)
-    mixed = F.scaled_dot_product_attention(query, key, value, mask, scale=kwargs.get("scaling"))
+    scale = kwargs.get("scaling") or width**-0.5
+    if query.is_cuda and query.dtype is key.dtype is value.dtype and mask.is_floating_point():
+        mixed = _by_products(query, key, value, mask, scale)
+    else:
+        mask = mask[:, :, None].expand(-1, -1, group, -1, -1).flatten(2, 3)
+        mixed = F.scaled_dot_product_attention(query, key, value, mask, scale=scale)
     return mixed.reshape(batch, heads, rows, -1).transpose(1, 2).contiguous(), None
+
+
+def _by_products(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Tensor:
+    """The fused kernel that takes a mask gives all of a head's keys to one block, and idles the rest."""
+    widened: Any = {} if query.dtype is torch.float32 else {"out_dtype": torch.float32}
+    scores = torch.bmm(query.flatten(0, 1), key.flatten(0, 1).mT, **widened)
+    masked = torch.add(mask, scores.view(len(query), -1, *mask.shape[2:]), alpha=scale)
+    return torch.bmm(masked.softmax(-1).to(value.dtype).view_as(scores), value.flatten(0, 1))
 
 
 def _prompt_mask(**options: Any) -> Tensor | None:

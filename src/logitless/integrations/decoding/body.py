@@ -18,6 +18,7 @@ from logitless.integrations.decoding import layout as shapes
 from logitless.integrations.decoding.attention import GROUPED
 from logitless.integrations.decoding.cache import SlotCache, slot_masks
 from logitless.integrations.decoding.layout import Layout
+from logitless.integrations.decoding.norms import fuse_norms
 from logitless.integrations.decoding.twin import twin_of
 
 # cuDNN builds a plan for every new shape, which takes longer than a prompt does.
@@ -61,6 +62,7 @@ class ModuleBody:
 
         twins = twin_of(model)
         self._twin = twins[model]
+        fuse_norms(twins.values())
         head = twins[head_layers(model)[-1]]
         vars(head)["forward"] = partial(_leave_at_head, head.weight.dtype)
         self._autocast = layout.autocast
@@ -102,6 +104,8 @@ class ModuleBody:
         span = int(positions.max()) + 1 if tokens.is_cpu else self.capacity
         masks = slot_masks(self._windows, positions, span, self.keys[0].dtype)
         cache = SlotCache(self.keys, self.values, positions, span)
+        if tokens.shape[1] > 1:  # the last drafts of a block may lie past the model's positions
+            positions = positions.clamp(max=self._positions - 1)
         return self._pass(tokens, positions, cache, masks, self._for_steps)
 
     def _short_prefill(self, tokens: Tensor) -> Passed:

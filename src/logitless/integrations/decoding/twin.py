@@ -1,12 +1,15 @@
 """A second set of modules over a model's own tensors, to change without touching the model."""
 
 import copy
+import operator
 from itertools import chain
 from types import MethodType
 from typing import Any
 
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
+
+_FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 
 
 def twin_of(model: nn.Module) -> dict[nn.Module, Any]:
@@ -37,18 +40,23 @@ class Fingerprint:
         self._outermost, *namespaces = map(vars, model.modules())
         values = [*self._own_values(), *(value for namespace in namespaces for value in namespace.values())]
         configs = {id(value): value for value in values if isinstance(value, PreTrainedConfig)}
-        dicts = [*namespaces, *map(vars, configs.values()), *(v for v in values if isinstance(v, dict))]
+        nested = (
+            value
+            for namespace in (self._outermost, *namespaces)
+            for name, value in namespace.items()
+            if isinstance(value, dict) and (name in _FORWARD_HOOKS or "_hooks" not in name)
+        )
+        dicts = [*namespaces, *map(vars, configs.values()), *nested]
         self._views: list[Any] = [mapping.values() for mapping in dicts]
         self._views += [value for value in values if type(value) is list]
-        self._held = list(chain(self._own_values(), *self._views))  # so that no id is reused
+        self._held = list(chain(self._own_values(), *self._views))
         self._tensors = [value for value in self._held if isinstance(value, Tensor) and not value.is_sparse]
-        self._marks = self._now()
+        self._addresses = list(map(Tensor.data_ptr, self._tensors))
 
     def holds(self) -> bool:
-        return self._now() == self._marks
-
-    def _now(self) -> list[int]:
-        return [*map(id, chain(self._own_values(), *self._views)), *map(Tensor.data_ptr, self._tensors)]
+        now = list(chain(self._own_values(), *self._views))
+        same = len(now) == len(self._held) and all(map(operator.is_, now, self._held))
+        return same and list(map(Tensor.data_ptr, self._tensors)) == self._addresses
 
     def _own_values(self) -> list[Any]:
         """Trainers swap the generation config around every call."""
