@@ -25,8 +25,8 @@ _EMBEDDING_GAIN = 256  # so that the random layers change an embedding by about 
 
 
 @torch.no_grad()
-def model_around(sample: Sample, layers: int) -> Any:
-    """Random Qwen3 layers under the sample's head.
+def model_around(sample: Sample, layers: int, heads: tuple[int, int] | None = None) -> Any:
+    """Random Qwen3 layers under the sample's head, with so many query and key `heads`, or Qwen3-0.6B's.
 
     Each token's embedding is one of the sample's hidden states, large enough to pass the layers almost
     unchanged. So the head sees its own kind of input, with every state scaled to the mean norm.
@@ -34,14 +34,14 @@ def model_around(sample: Sample, layers: int) -> Any:
     from transformers import AutoModelForCausalLM, Qwen3Config
 
     (vocab, dim), device = sample.weight.shape, sample.weight.device
-    heads = max(2, dim // 128 * 2)
+    query_heads, key_heads = heads or (2 * max(1, dim // 128), max(1, dim // 128))
     config = Qwen3Config(
         vocab_size=vocab,
         hidden_size=dim,
         intermediate_size=3 * dim,
         num_hidden_layers=layers,
-        num_attention_heads=heads,
-        num_key_value_heads=heads // 2,
+        num_attention_heads=query_heads,
+        num_key_value_heads=key_heads,
         head_dim=128,
         max_position_embeddings=40960,
     )

@@ -8,9 +8,11 @@ from typing import Any
 
 import torch
 
-from logitless.cli.loading import load_model, load_tokenizer
+from logitless.cli.loading import load_config, load_model, load_tokenizer
 from logitless.cli.options import add_device, chosen_device
+from logitless.dflash.storage import find_sidecar, open_drafter
 from logitless.integrations import Report, patch
+from logitless.integrations.taps import sizes_of
 
 _RANGES = {
     "max_new_tokens": (1, math.inf),
@@ -43,14 +45,23 @@ def add_model(parser: argparse.ArgumentParser) -> None:
         choices=["bfloat16", "float16", "float32"],
         help="(default: the checkpoint's on a GPU, float32 on a CPU)",
     )
+    drafting = parser.add_mutually_exclusive_group()
+    drafting.add_argument(
+        "--drafter", help="a DFlash drafter's folder, Hub name or sidecar (default: a local model's sidecar)"
+    )
+    drafting.add_argument("--no-drafter", action="store_true", help="ignore the model's sidecar")
     add_device(parser)
 
 
 def patched_model(name: str, args: argparse.Namespace) -> tuple[Any, Report]:
     """The model as `add_model`'s options ask for it."""
     device = chosen_device(args.device)
+    drafter = args.drafter if args.drafter is not None or args.no_drafter else find_sidecar(name)
+    if drafter is not None:  # refused before the model's weights are read
+        skeleton = open_drafter(drafter).skeleton
+        sizes_of(load_config(name)).check(skeleton.config, skeleton.source)
     model = load_model(name, args.dtype or ("float32" if device.type == "cpu" else "auto"), device)
-    return model, patch(model)
+    return model, patch(model, drafter=drafter)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -77,6 +88,8 @@ def run(args: argparse.Namespace) -> int:
     print(streamer.summary(), file=sys.stderr)
     if args.report or report.stock_generations:
         print(report, file=sys.stderr)
+    elif "drafts" in report.taken_over:
+        print(*(line.strip() for line in report.generate_lines()[1:]), sep="\n", file=sys.stderr)
     return 0
 
 

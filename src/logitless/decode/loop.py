@@ -11,7 +11,13 @@ AHEAD = 2  # steps in flight; all but one are wasted after the last stop token
 
 
 def columns(
-    advance: Callable[[], Tensor], lengths: list[int], budget: int, ahead: int = AHEAD
+    advance: Callable[[], Tensor],
+    lengths: list[int],
+    budget: int,
+    ahead: int = AHEAD,
+    *,
+    most: int = 1,
+    observe: Callable[[list[list[int]]], None] = lambda state: None,
 ) -> Iterator[list[int | None]]:
     """Yield the next token of every sequence, None once it has stopped, until all have or `budget` times.
 
@@ -19,6 +25,8 @@ def columns(
         advance: Launches a step and gives its state. A running sequence gains as many tokens as its length
             grows by, at least one; a stop token is the last of them.
         lengths: The state's lengths before the first step.
+        most: The most tokens that a step gives a sequence. None is launched that the budget may not need.
+        observe: Is shown each state that has arrived.
     """
     waiting: list[deque[int]] = [deque() for _ in lengths]
     running = set(range(len(lengths)))
@@ -28,9 +36,9 @@ def columns(
             budget -= 1
             yield [tokens.popleft() if tokens else None for tokens in waiting]
             continue
-        while len(in_flight) < min(ahead, budget):
+        while len(in_flight) < min(ahead, -(-budget // most)):
             in_flight.append(_fetch(advance()))
-        state = in_flight.popleft()()
+        observe(state := in_flight.popleft()())
         for row in sorted(running):
             if state[STATUS][row] == FAILED:
                 raise no_token_error(row)

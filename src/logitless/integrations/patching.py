@@ -1,5 +1,6 @@
 """`patch`, `unpatch` and `can_patch`. transformers is imported only when one is called."""
 
+from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -9,10 +10,13 @@ from logitless.integrations.report import Report
 from logitless.loss.selftest import triton_obstacle
 
 if TYPE_CHECKING:
+    from logitless.dflash import Drafter
     from logitless.integrations.model_patch import ModelPatch
 
 
-def patch(model: nn.Module, *, bitwise: bool = False) -> Report:
+def patch(
+    model: nn.Module, *, bitwise: bool = False, drafter: "Drafter | str | PathLike[str] | None" = None
+) -> Report:
     """Make `model(..., labels=...)` compute its loss without building the logits, on this instance only.
 
     `model.generate` then decodes with a static cache, a packed head and, on a GPU, one graph a step.
@@ -22,6 +26,8 @@ def patch(model: nn.Module, *, bitwise: bool = False) -> Report:
         model: A transformers causal or image-text model, bare or wrapped (PEFT, DDP, FSDP2, compile).
         bitwise: Keep every output equal to the unpatched model's bit for bit, so the loss and
             decoding stay stock.
+        drafter: A `dflash.Drafter`, or what its `from_pretrained` reads, for `generate` to speculate
+            with. It replaces an earlier one. One that cannot serve the model raises `ValueError`.
 
     Returns:
         A report that is truthy if the loss was taken over, says why if not, and counts later calls.
@@ -31,6 +37,13 @@ def patch(model: nn.Module, *, bitwise: bool = False) -> Report:
     from logitless.integrations.model_patch import ModelPatch, install, patch_of
 
     core = transformers_model(model)
+    if drafter is not None:
+        from logitless.integrations.speculation import patch_with_drafter
+
+        if core is None or bitwise:
+            cause = "bitwise=True keeps stock's decoding" if bitwise else "it is not a transformers model"
+            raise ValueError(f"a drafter cannot serve this {type(model).__name__}: {cause}")
+        return patch_with_drafter(core, drafter)
     if core is None:
         return _foreign_report(model)
     if existing := patch_of(core):

@@ -16,8 +16,16 @@ class Report:
         engines: How many of those calls each loss engine served.
         fallbacks: How many ran the stock loss, by reason.
         logits_built: How many times logits that had been skipped were needed after all.
-        generations: How many `generate` calls we decoded, as a "graph" or "eager".
+        generations: How many `generate` calls we decoded, as a "graph" or "eager"; for a diffusion model,
+            "fused", "from logits" or "bitwise".
+        entropy_reuses: Bitwise denoising steps whose stop reused the entropy of their acceptance.
+        entropy_misses: Those whose stop had to compute it again.
         stock_generations: How many ran stock, by reason.
+        undrafted_generations: How many we decoded without the model's drafter, by reason.
+        drafters_dropped: How many carried on without it, as too few of its drafts were accepted.
+        rounds: Rounds of speculative decoding, counted once for each sequence that took part.
+        round_tokens: The tokens that those gave.
+        non_finite_rounds: Those in which a draft's logits were NaN or infinite.
     """
 
     model: str
@@ -28,7 +36,19 @@ class Report:
     fallbacks: Counter[str] = field(default_factory=Counter)
     logits_built: int = 0
     generations: Counter[str] = field(default_factory=Counter)
+    entropy_reuses: int = 0
+    entropy_misses: int = 0
     stock_generations: Counter[str] = field(default_factory=Counter)
+    undrafted_generations: Counter[str] = field(default_factory=Counter)
+    drafters_dropped: int = 0
+    rounds: int = 0
+    round_tokens: int = 0
+    non_finite_rounds: int = 0
+
+    @property
+    def acceptance_length(self) -> float | None:
+        """The mean tokens a round, from 1 to the drafter's block size. None before the first round."""
+        return self.round_tokens / self.rounds if self.rounds else None
 
     def take_over(self, part: str, description: str) -> None:
         self.left_stock.pop(part, None)
@@ -64,6 +84,21 @@ class Report:
         if not (total := sum(n for _, n in served)):
             return []
         reasons = [f"  {n} stock, because {why}" for why, n in self.stock_generations.most_common()]
+        reasons += [
+            f"  {n} without the drafter, because {why}" for why, n in self.undrafted_generations.most_common()
+        ]
+        if self.entropy_reuses or self.entropy_misses:
+            reasons.append(f"entropies: {self.entropy_reuses} reused, {self.entropy_misses} computed again")
+        if self.drafters_dropped:
+            reasons.append(
+                f"  {self.drafters_dropped} dropped the drafter, because too few drafts were accepted"
+            )
+        if self.rounds:
+            reasons.append(
+                f"acceptance length: {self.acceptance_length:.2f} tokens in each of {self.rounds} rounds"
+            )
+        if self.non_finite_rounds:
+            reasons.append(f"  {self.non_finite_rounds} had drafts that were not finite")
         return [f"generate calls: {total} ({', '.join(f'{n} {name}' for name, n in served)})", *reasons]
 
     def __bool__(self) -> bool:

@@ -10,6 +10,8 @@ from transformers import GenerationMixin
 from logitless.decode.engine import Engine
 from logitless.decode.graphs import decoding_mode
 from logitless.decode.loop import AHEAD, columns
+from logitless.dflash.speculation import Speculator
+from logitless.integrations import speculation
 from logitless.integrations.decoding.kept import Kept
 from logitless.integrations.decoding.layout import autocast_dtype, windows_of
 from logitless.integrations.decoding.loops import as_output, follow, watch
@@ -48,6 +50,7 @@ class _StandIn:
 
     def __init__(self, model: Any, kept: Kept, report: Report) -> None:
         self._model, self._kept, self._report = model, kept, report
+        self._speculator: Speculator | None = None  # the engine, if this call is decoded in rounds
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
@@ -141,6 +144,12 @@ class _StandIn:
 
     def _started(self, request: Request, prompts: Prompts) -> Engine:
         plan, batch = self._plan, len(prompts.counts)
+        if self._kept.drafter is not None:
+            try:
+                self._speculator = speculation.started(plan, self._kept, request, prompts)
+                return self._speculator
+            except speculation.Undrafted as reason:
+                self._report.undrafted_generations[str(reason)] += 1
         engine = self._kept.borrow(plan, batch) or plan.engine(batch)
         seen = penalised_ids(request)
         engine.start(prompts.tokens, prompts.lengths, request.rules, budget=request.budget, seen=seen)
@@ -155,7 +164,10 @@ class _StandIn:
             cautious = plan.positions is not None and max(prompts.counts) + request.budget > plan.positions
             ahead = AHEAD if plan.device.type == "cuda" and not cautious else 1
             lengths = [count - 1 for count in prompts.counts]
-            generated = follow(request, columns(engine.advance, lengths, request.budget, ahead))
+            if self._speculator is None:
+                generated = follow(request, columns(engine.advance, lengths, request.budget, ahead))
+            else:
+                generated = follow(request, self._speculator.columns(ahead))
         if request.streamer is not None:
             request.streamer.end()
         return as_output(self._model, request, generated, engine.body, prompts.counts)
@@ -165,5 +177,7 @@ class _StandIn:
         self._report.generations["graph" if engine.graph else "eager"] += 1
         for part, reason in (plan.notes | {"graph": engine.graph_obstacle}).items():
             self._report.note(part, reason)
+        if self._speculator is not None:
+            speculation.count(self._speculator, self._report)
         if not self._model.training:
             self._kept.keep(plan, engine)

@@ -1,0 +1,183 @@
+"""A round of speculative decoding: draft a block, have the target read it, and keep what it would draw.
+
+A draw's noise depends only on the sequence's seed, the position and the id. So the target draws at every
+row just what it would have drawn there alone, and a draft is kept if it equals that draw. Whatever the
+drafter does, the text is plain decoding's.
+"""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple, cast
+
+import torch
+from torch import Tensor
+
+from logitless.decode.engine import LENGTHS, TOKENS, BodyMaker, Engine
+from logitless.decode.loop import columns
+from logitless.dflash.choice import Chooser
+from logitless.dflash.context import Context, open_context
+from logitless.dflash.drafter import Drafter
+from logitless.dflash.speculation_account import Account, round_cost
+from logitless.dflash.speculation_reference import NON_FINITE
+from logitless.dflash.speculation_selftest import round_path
+from logitless.dflash.target import Target
+from logitless.kernels.support import unsupported
+from logitless.sampling import PackedHead, Sampled
+
+_CANDIDATES = 8  # of a drafter without a selector, for the target's noise to choose among
+_LEAST_WORTH_PACKING = 2**26  # bytes of a head
+
+
+class Drafting(NamedTuple):
+    """A drafter on its target's device, with what it borrows. Engines of every batch size share one."""
+
+    drafter: Drafter
+    embedding: Tensor
+    chooser: Chooser
+    share: float  # of a target's step, that drafting a block takes
+
+    @staticmethod
+    def beside(drafter: Drafter, target: Target, vocab: int, target_bytes: int) -> "Drafting":
+        """The target gives the first `vocab` logits of its head, and reads `target_bytes` in a step."""
+        drafter, head = drafter.beside(target), target.weight
+        packs = head.nbytes >= _LEAST_WORTH_PACKING and not unsupported(head.device, drafter.dtype)
+        chooser = Chooser(drafter, target, bits=8 if packs else None, head_rows=vocab, count=_CANDIDATES)
+        read = chooser.matrix.nbytes + sum(part.matrix.nbytes for _, part in drafter.projections())
+        # A small model's time goes by its launches rather than its bytes.
+        share = max(read / target_bytes, (len(drafter.layers) + 1) / (target.depth + 1))
+        return Drafting(drafter, target.embedding, chooser, share)
+
+    def cost(self, batch: int) -> float:
+        """The plain steps that a round is reckoned to take as long as."""
+        return round_cost(self.share, batch, self.drafter.config.block_size, self.drafter.device)
+
+
+class Speculator(Engine):
+    """An engine that can also decode in rounds: `start`, then `prepare`, then `columns`.
+
+    Its bodies must give the drafter's taps. Between rounds, the drafter's context and the target's cache
+    both cover all but each sequence's newest token, which is the next anchor.
+    """
+
+    account: Account
+    context: Context
+
+    def __init__(
+        self, make_body: BodyMaker, head: PackedHead, drafting: Drafting, *, batch: int, graph: bool
+    ) -> None:
+        device, vocab = drafting.drafter.device, head.head.vocab
+        super().__init__(make_body, head, batch=batch, vocab=vocab, device=device, graph=graph)
+        self.drafting, self.block_size = drafting, drafting.drafter.config.block_size
+        self._path, self._context_capacity = round_path(device), 0
+        self._ends, self._first_stops = (torch.zeros_like(self.seeds) for _ in range(2))
+        self._suppressed_early = torch.zeros_like(self._suppressed)
+        rows = torch.arange(self.block_size, device=device)
+        self._offsets, self._read_by = rows + 1, rows.minimum(rows[:, None])
+
+    def prepare(self, taps: Tensor, counts: list[int], budget: int) -> None:
+        """Give the drafter the prompts that `start` has read, which have `counts` tokens."""
+        rules, lengths = self.rules, self.state[LENGTHS]
+        self._lengths, self._budget = [count - 1 for count in counts], budget
+        self.account = Account(self._lengths, budget, self.drafting.cost(self.batch))
+        torch.add(lengths, budget, out=self._ends)
+        if rules.suppresses:
+            torch.add(lengths, 1 + rules.min_new_tokens, out=self._first_stops)
+            self._fill(self._suppressed, rules.suppress)
+            self._fill(self._suppressed_early, rules.suppress + rules.stop)
+        if self._context_capacity != self.capacity:
+            vars(self).pop("context", None)  # before the next one is allocated
+            self._open_context()
+        self.context.add(taps, torch.zeros_like(lengths))
+
+    def columns(self, ahead: int) -> Iterator[list[int | None]]:
+        """As `loop.columns`. Once rounds have ceased to pay, steps without drafts follow."""
+        account = self.account
+        return columns(
+            lambda: self.launch(self.block_size if account.pays else 1),
+            self._lengths,
+            self._budget,
+            ahead,
+            most=self.block_size,
+            observe=account.observe,
+        )
+
+    def launch(self, rows: int) -> Tensor:
+        """A round, or with 1 row a step, without waiting for it. Gives what `accept` does."""
+        self._longest = self.account.longest
+        self.reserve(rows)
+        if rows > 1 and self._context_capacity != self.capacity:
+            self._grow_context()
+        rules = self.rules
+        key = (rows, *rules.filters.values(), rules.repetition_penalty, rules.suppresses, self._delays_stops)
+        outcome = self.run(("round", *key), partial(self._round, rows), partial(self._rehearse, rows))
+        self.account.launched(rows)
+        return outcome
+
+    def draft(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """From the drafter's rows, each anchor with its drafts, and the candidates' logits."""
+        chooser, rules, (lengths, _, anchors) = self.drafting.chooser, self.rules, self.state
+        candidates, noise = chooser.candidates(rows), None
+        if rules.temperature and rules.top_k != 1:
+            noise = self._path.draft_noise(candidates.tokens, self.seeds, lengths, rules.temperature)
+        drafts = chooser.walk(rows, anchors, candidates, noise).tokens
+        return torch.cat([anchors[:, None], drafts], 1), candidates.logits
+
+    def verify(self, read: Tensor, hidden: Tensor) -> Sampled:
+        """What plain steps would draw after each of the `[batch, rows]` tokens that the target has read."""
+        rules, rows = self.rules, read.shape[1]
+        suppress, seen, noise = self._suppressed if rules.suppresses else None, None, {}
+        if rules.temperature or self._delays_stops:
+            positions = self.state[LENGTHS, :, None] + self._offsets[:rows]
+        if rules.temperature:
+            noise = {"seed": self.seeds[:, None].expand_as(read), "step": positions}
+        if self._delays_stops:
+            early = positions < self._first_stops[:, None]
+            suppress = torch.where(early[..., None], self._suppressed_early, self._suppressed)
+        if rules.penalises:
+            seen = cast(Tensor, self._seen)[:, None].repeat(1, rows, 1)
+            seen.scatter_(2, read[:, self._read_by[:rows, :rows]], True)
+        penalties = {"suppress": suppress, "seen": seen, "repetition_penalty": rules.repetition_penalty}
+        return self.head.sample(hidden, **rules.filters, **noise, **penalties)  # type: ignore[arg-type]
+
+    @property
+    def _delays_stops(self) -> bool:
+        return bool(self.rules.stop and self.rules.min_new_tokens)
+
+    def _round(self, rows: int) -> Tensor:
+        lengths, _, anchors = self.state
+        read, logits = (
+            self.draft(self.context.block(anchors, lengths)) if rows > 1 else (anchors[:, None], None)
+        )
+        drawn = self._pass(read)
+        outcome = self._path.accept(
+            self.state, read, drawn.tokens, drawn.ok, logits, self._status_after, self._ends
+        )
+        if self.rules.penalises:
+            cast(Tensor, self._seen).scatter_(1, outcome[TOKENS:NON_FINITE].T, True)
+        return outcome
+
+    def _pass(self, read: Tensor) -> Sampled:
+        """Both caches take every row. Those of refused drafts lie past the lengths, where nothing reads."""
+        passed = self.body.extend(read, self.state[LENGTHS])
+        if read.shape[1] > 1:
+            self.context.add(cast(Tensor, passed.taps), self.state[LENGTHS])
+        return self.verify(read, passed.hidden)
+
+    def _rehearse(self, rows: int) -> None:
+        """Rehearsed drafts are unwritten memory, which must not reach the embedding."""
+        lengths, _, anchors = self.state
+        if rows > 1:
+            self.draft(self.context.block(anchors, lengths))
+        self._pass(anchors[:, None].repeat(1, rows))
+
+    def _open_context(self) -> None:
+        self._graphs.clear()
+        self._context_capacity = 0
+        self.context = open_context(self.drafting.drafter, self.drafting.embedding, self.batch, self.capacity)
+        self._context_capacity = self.capacity
+
+    def _grow_context(self) -> None:
+        smaller = self.context.keys + self.context.values
+        self._open_context()
+        for old, new in zip(smaller, self.context.keys + self.context.values, strict=True):
+            new[:, :, : old.shape[2]] = old

@@ -1,0 +1,68 @@
+"""Whether rounds pay, judged by counts alone. Everything is measured in plain decoding steps."""
+
+from collections import deque
+from dataclasses import dataclass
+
+import torch
+
+from logitless.decode.engine import LENGTHS, RUNNING, STATUS
+from logitless.dflash.speculation_reference import NON_FINITE
+
+_GPU_ROWS, _CPU_ROWS = 192, 12  # with this many rows, a pass takes twice as long as reading its weights
+# What may be lost before giving up, in rounds that keep no draft: at first, and after a good run.
+_FIRST_CREDIT, _MOST_CREDIT = 12, 96
+
+
+def round_cost(share: float, batch: int, block_size: int, device: torch.device) -> float:
+    """The steps that a round takes as long as, for a drafter that is this share of its target's work."""
+    doubling = _CPU_ROWS if device.type == "cpu" else _GPU_ROWS
+    return (1 + share) * (doubling + batch * block_size) / (doubling + batch)
+
+
+@dataclass
+class Tally:
+    """Each sequence's part in a round counts as one round."""
+
+    rounds: int = 0
+    tokens: int = 0
+    non_finite: int = 0  # rounds with a draft that was NaN or infinite
+
+
+class Account:
+    """Follows one call's outcomes, which the host sees in order, and later than they are launched.
+
+    A batch is as fast as its slowest running sequence, so a round earns what that one gains.
+    """
+
+    def __init__(self, lengths: list[int], budget: int, cost: float) -> None:
+        self.tally = Tally()
+        self._starts = self._lengths = lengths
+        self._end, self._cost = max(lengths) + budget, cost
+        self._credit, self._progress = _FIRST_CREDIT * (cost - 1), 0
+        self._unseen: deque[int] = deque()
+
+    @property
+    def pays(self) -> bool:
+        return self._credit >= 0
+
+    @property
+    def longest(self) -> int:
+        """A length that no sequence will have passed once all that was launched has run."""
+        return min(max(self._lengths) + sum(self._unseen), self._end)
+
+    def launched(self, rows: int) -> None:
+        self._unseen.append(rows)
+
+    def observe(self, outcome: list[list[int]]) -> None:
+        before, self._lengths = self._lengths, outcome[LENGTHS]
+        if self._unseen.popleft() == 1:
+            return
+        gains = [now - then for now, then in zip(self._lengths, before, strict=True) if now > then]
+        self.tally.rounds += len(gains)
+        self.tally.tokens += sum(gains)
+        self.tally.non_finite += sum(outcome[NON_FINITE])
+        sequences = zip(self._lengths, self._starts, outcome[STATUS], strict=True)
+        running = [now - start for now, start, status in sequences if status == RUNNING]
+        if running and self.pays:
+            earned, self._progress = min(running) - self._progress, min(running)
+            self._credit = min(self._credit + earned - self._cost, _MOST_CREDIT * (self._cost - 1))
