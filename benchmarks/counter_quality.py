@@ -11,6 +11,7 @@ import argparse
 import json
 import math
 import sysconfig
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -24,10 +25,13 @@ from logitless.bench.text import read_text
 from logitless.counter import CounterExperts, CounterOptimizer
 from logitless.counter.layers import DenseMatrix
 
-DIM, HIDDEN, HEADS, LAYERS, TOP_K, CONTEXT = 128, 192, 4, 4, 2, 128
+HEADS, LAYERS, TOP_K, CONTEXT = 4, 4, 2, 128
 # `lr` is the experts' rate, and `rest_lr` that of every other parameter.
-SETTINGS = {"lr": 3e-3, "rest_lr": 4e-3, "experts": 28, "seed": 0}
-LAYER_OPTIONS, RULE_OPTIONS = ("gain", "ticks"), ("scale_lr", "beta", "eps", "weight_decay")
+SETTINGS = {"lr": 3e-3, "rest_lr": 4e-3, "experts": 28, "dim": 128, "seed": 0}
+LAYER_OPTIONS, RULE_OPTIONS = (
+    ("gain", "ticks"),
+    ("scale_lr", "beta", "eps", "bias_correction", "weight_decay"),
+)
 
 
 class MasterTernary(DenseMatrix):
@@ -38,10 +42,10 @@ class MasterTernary(DenseMatrix):
         return (self.weight / scale).round_().clamp_(-1, 1).mul_(scale).to(dtype)
 
 
-def make_experts(method: str, count: int, **options: float) -> nn.Module:
+def make_experts(method: str, count: int, dim: int, **options: float) -> nn.Module:
     if method == "counter":
-        return CounterExperts(count, DIM, HIDDEN, **options)
-    experts = dense_experts(count, DIM, HIDDEN)
+        return CounterExperts(count, dim, dim * 3 // 2, **options)
+    experts = dense_experts(count, dim, dim * 3 // 2)
     kind = {"dense": DenseMatrix, "ternary": MasterTernary}[method]
     gain = options.get("gain", 1)
     experts.up, experts.down = (kind(stack.weight.detach() * gain) for stack in (experts.up, experts.down))
@@ -49,18 +53,22 @@ def make_experts(method: str, count: int, **options: float) -> nn.Module:
 
 
 class Block(nn.Module):
-    def __init__(self, experts: nn.Module) -> None:
+    def __init__(self, experts: nn.Module, dim: int) -> None:
         super().__init__()
-        self.qkv, self.mix = nn.Linear(DIM, 3 * DIM, bias=False), nn.Linear(DIM, DIM, bias=False)
-        self.router, self.experts = nn.Linear(DIM, experts.num_experts, bias=False), experts
+        self.qkv, self.mix = nn.Linear(dim, 3 * dim, bias=False), nn.Linear(dim, dim, bias=False)
+        self.router, self.experts = nn.Linear(dim, experts.num_experts, bias=False), experts
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The output, and the loss that balances the experts."""
-        qkv = self.qkv(functional.rms_norm(x, [DIM])).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
+        qkv = (
+            self.qkv(functional.rms_norm(x, x.shape[-1:]))
+            .unflatten(-1, (3, HEADS, -1))
+            .permute(2, 0, 3, 1, 4)
+        )
         x = x + self.mix(
             functional.scaled_dot_product_attention(*qkv, is_causal=True).transpose(1, 2).flatten(2)
         )
-        normed = functional.rms_norm(x, [DIM])
+        normed = functional.rms_norm(x, x.shape[-1:])
         shares = self.router(normed).softmax(-1, dtype=torch.float32)
         best, choices = shares.topk(TOP_K, sorted=False)
         load = torch.zeros_like(shares).scatter_(-1, choices, 1 / TOP_K).mean((0, 1))
@@ -77,7 +85,7 @@ class Run:
         layer, rule = (
             {n: settings[n] for n in names if n in settings} for names in (LAYER_OPTIONS, RULE_OPTIONS)
         )
-        self.name, self.data, device = text, data, data.device
+        self.name, self.data, device, dim = text, data, data.device, settings["dim"]
         torch.manual_seed(settings["seed"])
         with device:
             self.starts = torch.randint(len(data) - CONTEXT, (steps, batch, 1))
@@ -89,13 +97,13 @@ class Run:
             self.rates = self.schedule[0].clone()
             self.model = nn.ModuleDict(
                 {
-                    "bytes": nn.Embedding(256, DIM),
-                    "places": nn.Embedding(CONTEXT, DIM),
-                    "head": nn.Linear(DIM, 256),
+                    "bytes": nn.Embedding(256, dim),
+                    "places": nn.Embedding(CONTEXT, dim),
+                    "head": nn.Linear(dim, 256),
                 }
             )
             self.model.blocks = nn.ModuleList(
-                Block(make_experts(method, settings["experts"], **layer)) for _ in range(LAYERS)
+                Block(make_experts(method, settings["experts"], dim, **layer), dim) for _ in range(LAYERS)
             )
         named = dict(self.model.named_parameters())
         self.experts = [named.pop(name) for name in list(named) if ".experts." in name]
@@ -113,7 +121,7 @@ class Run:
             for block in model.blocks:
                 x, own = block(x)
                 balance = balance + own
-            logits = model.head(functional.rms_norm(x, [DIM]))
+            logits = model.head(functional.rms_norm(x, x.shape[-1:]))
         return functional.cross_entropy(logits.flatten(0, 1).float(), windows[:, 1:].flatten()), balance
 
     def step(self) -> None:
@@ -140,6 +148,13 @@ class Run:
             with torch.cuda.graph(graph, stream=self.stream):
                 self.step()
             self.step = graph.replay
+
+    def finish(self) -> None:
+        with self.on_stream():
+            for _ in range(len(self.losses) - 1):
+                self.step()
+        if self.stream:
+            self.stream.synchronize()
 
     @torch.no_grad()
     def result(self, held_out: Tensor) -> dict[str, object]:
@@ -193,13 +208,10 @@ def main() -> None:
         runs = [*map(prepare, args.runs[first : first + args.together])]
         for run in runs:
             run.start()
-        for _ in range(args.steps - 1):
-            for run in runs:
-                with run.on_stream():
-                    run.step()
+        with ThreadPoolExecutor(len(runs)) as threads:
+            list(threads.map(Run.finish, runs))
         for run in runs:
-            with run.on_stream():
-                print(json.dumps(run.result(held_out)), flush=True)
+            print(json.dumps(run.result(held_out)), flush=True)
 
 
 if __name__ == "__main__":

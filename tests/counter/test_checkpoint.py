@@ -31,6 +31,14 @@ def test_a_resumed_run_continues_bit_for_bit(tmp_path):
     assert_same_bits(snapshot(train(resumed, optimizer, range(3, 6), scheduler)), snapshot(model))
 
 
+def test_what_json_would_change_is_refused(tmp_path):
+    model, optimizer, _ = run()
+    scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [3])
+    with pytest.raises(TypeError, match="the key 3"):
+        counter.save(tmp_path / "run", model, optimizer, {"scheduler": scheduler.state_dict()})
+    assert not list(tmp_path.iterdir())
+
+
 def test_tied_weights_are_stored_once(tmp_path):
     def tied():
         model = nn.Sequential(nn.Embedding(9, 4), counter.CounterLinear(4, 4), nn.Linear(4, 9, bias=False))

@@ -10,7 +10,7 @@ from judging import assert_same_bits
 from torch import nn
 from transformers import Trainer, TrainingArguments
 
-import logitless.integrations.experts
+import logitless
 from logitless import counter
 from logitless.counter import checkpoint, codes
 from logitless.files import read_header

@@ -158,6 +158,13 @@ def test_a_range_that_does_not_fit_is_refused(ticks):
         CounterLinear(4, 4, ticks=ticks)
 
 
+@pytest.mark.parametrize("stray", [-1, 4, 2**32])
+def test_an_expert_that_does_not_exist_is_refused(path, stray):
+    # On the CPU, because a GPU's assertion would end the process.
+    with pytest.raises(RuntimeError, match="names an expert that does not exist"):
+        CounterExperts(4, 8, 8)(torch.ones(2, 8), torch.tensor([[0, 1], [stray, 2]]), torch.ones(2, 2))
+
+
 def test_bad_arguments_are_named():
     layer, x, choices = CounterExperts(4, 8, 8), torch.ones(3, 8), torch.tensor([[0, 1]] * 3)
     for arguments, message in [
@@ -166,8 +173,6 @@ def test_bad_arguments_are_named():
         ((x, choices, x[:, :3]), "top_k_weights"),
         ((x, choices.float(), x[:, :2]), "top_k_index"),
         ((x.to("meta"), choices, x[:, :2]), "hidden_states is on meta"),
-        ((x, choices + 256, x[:, :2]), "index 256 is out of bounds"),
-        ((x, choices - 1, x[:, :2]), "index -1 is out of bounds"),
     ]:
-        with pytest.raises((ValueError, TypeError, RuntimeError), match=message):
+        with pytest.raises((ValueError, TypeError), match=message):
             layer(*arguments)

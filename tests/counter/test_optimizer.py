@@ -25,7 +25,7 @@ def trained(steps=3, **options):
 
 def assert_one_step_with(model, gradients):
     """The model is a new `Net` after one step with these gradients."""
-    start, rule = Net(), reference.Rule(0.02, 0.01, 0.9, optimizer_for(Net()).defaults["eps"])
+    start, rule = Net(), reference.Rule(*map(optimizer_for(Net()).defaults.get, reference.Rule._fields))
     for ours, old, gradient in zip(model.parameters(), start.parameters(), gradients, strict=True):
         if matrix := matrix_of(old):
             truth = reference.step(matrix.state, gradient, rule, reference.draws_for(matrix.state))
@@ -118,6 +118,7 @@ def test_updating_in_backward_refuses_what_needs_the_gradient(misuse):
     assert_same_bits(snapshot(model), before)
 
 
+@pytest.mark.filterwarnings("ignore:invalid value")  # the interpreter's, on lanes that are not stored
 @pytest.mark.parametrize("where", ["experts.down.handle", "router.bias"])
 def test_a_non_finite_gradient_skips_the_whole_step(path, where):
     optimizer = optimizer_for(model := Net())
@@ -165,6 +166,13 @@ def test_a_scheduler_and_groups_set_both_rates():
         after = snapshot(train(model, optimizer, [0], scheduler))
         names = ("first.bias", "first.matrix.codes", "router.weight", "experts.up.codes")
         assert [name for name in names if not torch.equal(before[name], after[name])] == moved
+
+
+def test_the_default_rate_follows_the_width():
+    rates = [
+        CounterOptimizer(CounterLinear(n, 2).named_parameters()).param_groups[0]["lr"] for n in (144, 576)
+    ]
+    assert rates == pytest.approx([0.01, 0.005])
 
 
 def test_training_without_an_owner_is_an_error():

@@ -32,6 +32,13 @@ def test_the_example(monkeypatch, capsys, tmp_path):
     assert describe(read_header(tmp_path / "model"))["counter weights"] == 2 * 8 * 3 * 128 * 192
 
 
+def test_the_manuals_example():
+    torch.manual_seed(0)
+    names, page = {}, (ROOT / "docs" / "counter.md").read_text(encoding="utf-8")
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL).group(1), names)
+    assert names["loss"] < 0.7 * names["x"].square().mean()
+
+
 def test_the_quality_study_compares_at_equal_memory(monkeypatch, capsys, tmp_path):
     (text := tmp_path / "text").write_text(read_text(None)[:20000], encoding="utf-8")
     options = "--steps", 2, "--batch", 1, "--text", text, "counter", "ternary,experts=2"

@@ -31,15 +31,16 @@ def positions(state):
     return (value * state.ticks + counter).double()
 
 
-def row_by_hand(row, scale, moment, gradient, draws, ticks, rule):
+def row_by_hand(row, scale, moment, steps, gradient, draws, ticks, rule):
     """One row's next codes, scale and moment, in Python's own numbers."""
     levels, width = 2 * ticks - 1, len(row)
     pairs = [(code // levels - 1, code % levels - ticks + 1) for code in row]
     moment = rule.beta * moment + (1 - rule.beta) * sum(g * g for g in gradient) / width
+    filled = 1 - rule.beta ** (steps + 1) if rule.bias_correction else 1
     along = sum(g * value for g, (value, _) in zip(gradient, pairs, strict=True))
     new_scale, result = min(max(scale - rule.scale_lr * along / width**0.5, 1e-5), 10), []
     for (value, counter), g, draw in zip(pairs, gradient, draws, strict=True):
-        exact = (counter * scale - rule.lr * ticks * g / max(moment**0.5, rule.eps)) / new_scale
+        exact = (counter * scale - rule.lr * ticks * g / max((moment / filled) ** 0.5, rule.eps)) / new_scale
         whole = math.floor(exact) + (draw < exact % 1)
         carry = int(whole / ticks)
         value, counter = value + carry, whole - carry * ticks
@@ -78,6 +79,7 @@ def test_the_worked_example():
         ((3, 5, 1536), 11, torch.bfloat16, RULE._replace(lr=0.003)),
         ((2, 41, 37), 11, torch.float32, RULE._replace(lr=0.3)),  # carries of two, and saturation
         ((21, 202), 8, torch.float16, RULE._replace(eps=5.0)),
+        ((50, 48), 11, torch.float32, RULE._replace(lr=0.1, beta=0.997, bias_correction=True)),
         ((1, 1), 2, torch.float32, RULE),
         ((40, 64), 1, torch.bfloat16, RULE._replace(scale_lr=30.0)),  # scales reach both limits
     ],
@@ -88,7 +90,13 @@ def test_every_row_follows_the_rule(path, shape, ticks, dtype, rule):
     matrices = codes.unpack(old.codes, old.width), gradient, reference.draws_for(old)
     code, gradients, draws = (x.flatten(0, -2).tolist() for x in matrices)
     rows = zip(
-        code, old.scale.flatten().tolist(), old.moment.flatten().tolist(), gradients, draws, strict=True
+        code,
+        old.scale.flatten().tolist(),
+        old.moment.flatten().tolist(),
+        old.steps.flatten().tolist(),
+        gradients,
+        draws,
+        strict=True,
     )
     code, scale, moment = map(
         torch.tensor, zip(*(row_by_hand(*row, ticks, rule) for row in rows), strict=True)

@@ -15,4 +15,4 @@ def launch():
     layer(x, torch.tensor([[0, 1]] * 4), torch.ones(4, 2)).sum().backward()
     optimizer.step()
     with rehearsing():
-        activation_kernel.backward(x, x, torch.ones(4), torch.arange(4), "gelu", False)
+        activation_kernel.backward(x, x, torch.ones(4), torch.arange(4).int(), "gelu", False)

@@ -16,6 +16,7 @@ from logitless.counter import CounterExperts, CounterOptimizer
 from logitless.counter.layers import random_matrix
 from logitless.counter.paths import update
 from logitless.counter.reference import Rule
+from logitless.decode.graphs import capture
 
 Step = Callable[[], object]
 _BF16 = torch.bfloat16
@@ -44,13 +45,15 @@ def update_runs(shape: tuple[int, ...], device: torch.device) -> dict[str, Step]
     )
 
 
-def _trainers(sizes: Sizes, layers: int, device: torch.device) -> dict[str, Callable[[], Step]]:
+def _trainers(
+    sizes: Sizes, layers: int, device: torch.device, graph: bool = False
+) -> dict[str, Callable[[], Step]]:
     def build(make: MakeExperts, optimizer_for: Callable[..., torch.optim.Optimizer]) -> Step:
         with torch.random.fork_rng([device] if device.type == "cuda" else []), device:
             torch.manual_seed(0)
             x, upstream = torch.randn(2, sizes.tokens, sizes.dim, dtype=_BF16)
             model = nn.Sequential(*(Mixture(make, *sizes[1:]).to(_BF16) for _ in range(layers)))
-        optimizer = optimizer_for(model.parameters())
+        optimizer = optimizer_for(model.parameters(), capturable=graph)
 
         def step() -> None:
             model(x.detach().requires_grad_()).backward(upstream)
@@ -72,9 +75,10 @@ def _trainers(sizes: Sizes, layers: int, device: torch.device) -> dict[str, Call
     }
 
 
-def step_runs(sizes: Sizes, device: torch.device) -> dict[str, Step]:
+def step_runs(sizes: Sizes, device: torch.device, graph: bool = False) -> dict[str, Step]:
     """Forward, backward and update of one layer with its router, ours first, each already called once."""
-    return _warmed({name: build() for name, build in _trainers(sizes, 1, device).items()})
+    runs = _warmed({name: build() for name, build in _trainers(sizes, 1, device, graph).items()})
+    return _warmed({name: _Replay(run) for name, run in runs.items()}) if graph else runs
 
 
 def peak_mib(sizes: Sizes, layers: int, device: torch.device) -> dict[str, float]:
@@ -96,8 +100,16 @@ def update_ms(shape: tuple[int, ...], device: torch.device, seconds: float) -> d
     return median_ms(update_runs(shape, device), device, seconds)
 
 
-def step_ms(sizes: Sizes, device: torch.device, seconds: float) -> dict[str, float]:
-    return median_ms(step_runs(sizes, device), device, seconds)
+def step_ms(sizes: Sizes, device: torch.device, seconds: float, graph: bool) -> dict[str, float]:
+    return median_ms(step_runs(sizes, device, graph), device, seconds)
+
+
+class _Replay:
+    def __init__(self, step: Step) -> None:
+        self._step, self._replay = step, capture(step, None)  # the step keeps its model's memory alive
+
+    def __call__(self) -> None:
+        self._replay()
 
 
 def _warmed(runs: dict[str, Step]) -> dict[str, Step]:

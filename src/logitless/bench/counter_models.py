@@ -7,8 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from logitless.counter.layers import DenseMatrix, Experts
-from logitless.counter.reference import activate
-from logitless.counter.routing import route
+from logitless.counter.reference import activate, route
 
 MakeExperts = Callable[[int, int, int], nn.Module]  # from their number, width and hidden width
 

@@ -22,6 +22,7 @@ def save(
     extra: Mapping[str, Any] | None = None,
 ) -> None:
     """Write the whole file or nothing. `extra` is any JSON, such as a step number or a scheduler's state."""
+    _check_keys(extra)
     tensors, aliases = model.state_dict(), _aliases(model)
     tensors = {f"model.{name}": tensor for name, tensor in tensors.items() if name not in aliases}
     details: dict[str, Any] = {"extra": dict(extra or {})}
@@ -84,6 +85,16 @@ def describe(header: Header) -> dict[str, str | int | float]:
         "dense weights": sum(prod(header.entries[n].shape) for n in dense if not n.startswith("optimizer.")),
         "optimizer": "included" if "groups" in header.details else "not included",
     }
+
+
+def _check_keys(value: object) -> None:
+    """JSON would turn other keys into strings, and `MultiStepLR` would then never meet its milestones."""
+    if isinstance(value, Mapping):
+        if odd := [key for key in value if not isinstance(key, str)]:
+            raise TypeError(f"extra must be JSON, whose keys are strings, but it has the key {odd[0]!r}")
+        value = list(value.values())
+    for item in value if isinstance(value, list | tuple) else ():
+        _check_keys(item)
 
 
 def _prefixes(header: Header) -> list[str]:

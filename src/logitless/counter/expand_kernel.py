@@ -40,16 +40,13 @@ def _expand(
     tl.store(dense + row[:, None] * width + column, weight, inside[:, None] & (column < width))
 
 
-def expand(
-    codes: Tensor, scale: Tensor, ticks: int, dense: Tensor, threads: int = 512, warps: int = 4
-) -> None:
+def expand(codes: Tensor, scale: Tensor, ticks: int, dense: Tensor) -> None:
     rows, width = scale.numel(), dense.shape[-1]
     lanes = min(triton.next_power_of_2(ceil_div(width, 8)), 64)
-    height = threads // lanes
+    height = 256 // lanes
     _expand[(ceil_div(rows, height) * ceil_div(width, 8 * lanes),)](
         *(codes.view(torch.int32), scale, dense, rows, width),
         TICKS=ticks,
         ROWS=height,
         LANES=lanes,
-        num_warps=warps,
     )

@@ -146,7 +146,7 @@ class Experts(nn.Module, Generic[Matrix]):
         tokens = _tokens("hidden_states", hidden_states, self.up.handle)
         _check_choices(hidden_states, top_k_index, top_k_weights)
         choices = top_k_index.reshape(-1, top_k_index.shape[-1])
-        routing, weights = route(choices, self.num_experts), top_k_weights.flatten()
+        routing, weights = route(choices, self.num_experts, tokens), top_k_weights.flatten()
 
         before = product(self.up, Spread(routing), routing.ends, tokens)
         if self.up_bias is not None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import get_total_norm
+from torch.linalg import vector_norm
 from torch.optim.optimizer import ParamsT
 
 from logitless.counter.guards import SpentGradient, check_replicas, refuse_several_processes
@@ -20,7 +20,7 @@ from logitless.counter.reference import Rule
 class CounterOptimizer(torch.optim.Optimizer):
     """Trains a whole model, given the model, its parameters or groups of them.
 
-    `lr`, `scale_lr`, `beta` and `eps` are the counter weights'. Other parameters get fused AdamW with
+    `lr` to `bias_correction` are the counter weights' options. Other parameters get fused AdamW with
     `dense_lr`, `betas`, `dense_eps` and `weight_decay`. Each group is split by kind, and an option that it
     names itself holds for both parts.
 
@@ -30,11 +30,12 @@ class CounterOptimizer(torch.optim.Optimizer):
     def __init__(
         self,
         params: nn.Module | ParamsT,
-        lr: float | Tensor = 3e-3,
+        lr: float | Tensor | None = None,
         *,
         scale_lr: float = 2e-4,
-        beta: float = 0.9,
+        beta: float = 0.99,
         eps: float = 1e-8,
+        bias_correction: bool = True,
         dense_lr: float | Tensor = 1e-3,
         betas: tuple[float, float] = (0.9, 0.999),
         dense_eps: float = 1e-8,
@@ -53,6 +54,7 @@ class CounterOptimizer(torch.optim.Optimizer):
         if in_backward:
             refuse_several_processes()
         defaults = self._adamw.defaults | {"lr": lr, "scale_lr": scale_lr, "beta": beta, "eps": eps}
+        defaults["bias_correction"] = bias_correction
         super().__init__(params.parameters() if isinstance(params, nn.Module) else params, defaults)
 
     @property
@@ -66,14 +68,17 @@ class CounterOptimizer(torch.optim.Optimizer):
             raise TypeError("a group's parameters must be in a list, since the order of a set varies")
         kinds: dict[bool, list[Any]] = {True: [], False: []}
         for entry in [given] if isinstance(given, Tensor) else given:
-            kinds[matrix_of(entry[1] if isinstance(entry, tuple) else entry) is not None].append(entry)
+            kinds[_matrix_in(entry) is not None].append(entry)
         for counter, entries in kinds.items():
             if entries:
                 own = self.defaults if counter else self.defaults | self._adamw.defaults
                 group: dict[str, Any] = own | param_group | {"params": entries, "counter": counter}
+                matrices = list(filter(None, map(_matrix_in, entries)))
+                if group["lr"] is None:
+                    group["lr"] = _usual_rate(matrices)
                 _check_options(group)
                 super().add_param_group(group)
-                for matrix in filter(None, map(matrix_of, group["params"])):
+                for matrix in matrices:
                     self._group_of[matrix], matrix.owner = len(self.param_groups) - 1, weakref.ref(self)
 
     def receive(self, matrix: CounterMatrix) -> None:
@@ -91,15 +96,8 @@ class CounterOptimizer(torch.optim.Optimizer):
                 loss = closure()
         self._release_spent()
         self._check_replicas()
-        gradients = [p.grad for group in self.param_groups for p in group["params"] if p.grad is not None]
-        # A norm is finite only if every row's sum of squares is.
-        faults = [get_total_norm(gradients) * 0] if gradients else []
-        if self.in_backward:
-            faults += self._faults.values()
-        if not faults:
+        if (skip := self._any_fault()) is None:
             return loss
-        skip = sum((fault.to(faults[0].device) for fault in faults[1:]), faults[0]).ne(0).float()
-
         for matrix in self._group_of:
             if matrix.handle.grad is not None:
                 self._update(matrix, skip.to(matrix.codes.device))
@@ -108,9 +106,6 @@ class CounterOptimizer(torch.optim.Optimizer):
         self._adamw.state, self._adamw.found_inf = self.state, skip  # type: ignore[attr-defined]
         self._adamw.step()
 
-        if self.in_backward:
-            for fault in self._faults.values():
-                fault.zero_()
         self._tally.add(skip, self.in_backward)
         return loss
 
@@ -120,6 +115,26 @@ class CounterOptimizer(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         raise TypeError("a CounterOptimizer is tied to its layers and cannot be copied: use its state_dict()")
+
+    def _any_fault(self) -> Tensor | None:
+        """1.0 if a gradient of this step is not finite, and otherwise 0.0. None if there is no gradient."""
+        norms = []  # a norm is finite only if every row's sum of squares is
+        for group in self.param_groups:
+            gradients = [p.grad for p in group["params"] if p.grad is not None]
+            if group["counter"]:  # these are large, and a plain reduction is then the faster
+                norms += [
+                    vector_norm(x, dtype=torch.promote_types(x.dtype, torch.float32)) for x in gradients
+                ]
+            elif gradients:
+                norms += torch._foreach_norm(gradients)
+        marks = (
+            [torch.stack([x.to(norms[0].device) for x in norms]).mul_(0).sum(dtype=torch.float32)]
+            if norms
+            else []
+        )
+        if self.in_backward:
+            marks, self._faults = [*marks, *self._faults.values()], {}
+        return sum((x.to(marks[0].device) for x in marks[1:]), marks[0]).float().ne_(0) if marks else None
 
     def _check_replicas(self) -> None:
         """Once, and only under a DDP that does not itself make the ranks agree."""
@@ -140,9 +155,21 @@ class CounterOptimizer(torch.optim.Optimizer):
         if gradient.device not in self._faults:
             self._faults[gradient.device] = gradient.new_zeros((), dtype=torch.int32)
         lr = group["lr"].to(gradient.device) if isinstance(group["lr"], Tensor) else group["lr"]
-        rule = Rule(lr, group["scale_lr"], group["beta"], group["eps"])
+        rule = Rule(lr, group["scale_lr"], group["beta"], group["eps"], group["bias_correction"])
         update(matrix.state, gradient.detach(), rule, faults=self._faults[gradient.device], skip=skip)
         matrix.changed()
+
+
+def _matrix_in(entry: Tensor | tuple[str, Tensor]) -> CounterMatrix | None:
+    return matrix_of(entry[1] if isinstance(entry, tuple) else entry)
+
+
+def _usual_rate(matrices: list[CounterMatrix]) -> float:
+    """A step should move a counter by about one tick, and weights shrink with the root of their width."""
+    width = sum(matrix.handle.numel() for matrix in matrices) / sum(
+        matrix.scale.numel() for matrix in matrices
+    )
+    return 0.12 / math.sqrt(width)
 
 
 def _check_options(group: dict[str, Any]) -> None:

@@ -1,5 +1,6 @@
-"""The update in plain PyTorch. A block of rows at a time, it is also the portable path."""
+"""What the kernels compute, in plain PyTorch. It is also the portable path."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -21,6 +22,12 @@ class Rule(NamedTuple):
     scale_lr: float
     beta: float
     eps: float
+    bias_correction: bool = False
+
+    @property
+    def decay(self) -> float:
+        """After `j` updates the moment is divided by `1 - exp(-decay * j)`."""
+        return -math.log(self.beta) if self.bias_correction and self.beta else 100.0
 
 
 def step(state: State, gradient: Tensor, rule: Rule, draws: Tensor) -> State:
@@ -31,7 +38,8 @@ def step(state: State, gradient: Tensor, rule: Rule, draws: Tensor) -> State:
     moment = rule.beta * state.moment + (1 - rule.beta) * gradient.square().mean(-1)
     scale = state.scale - rule.scale_lr * (gradient * value).sum(-1) / state.width**0.5
     scale = scale.clamp(MIN_SCALE, MAX_SCALE)
-    rate = rule.lr * ticks / (moment.sqrt().clamp(min=rule.eps) * scale)
+    corrected = moment / -torch.expm1(-rule.decay * (state.steps.float() + 1))
+    rate = rule.lr * ticks / (corrected.sqrt().clamp(min=rule.eps) * scale)
 
     exact = counter * (state.scale / scale)[..., None] - gradient * rate[..., None]
     rounded = exact.floor() + (draws < exact - exact.floor())
@@ -71,6 +79,25 @@ def expand(codes: Tensor, scale: Tensor, ticks: int, dense: Tensor) -> None:
     for rows in row_blocks(len(scale), width):
         value, _ = decode(unpack(codes[rows], width), ticks)
         dense[rows] = value * scale[rows, None]
+
+
+class Routing(NamedTuple):
+    """Each token makes a row for each of its choices. The rows are sorted by expert."""
+
+    order: Tensor  # each row's place among the flattened choices
+    tokens: Tensor  # of each row
+    rows: Tensor  # [tokens, choices]
+    ends: Tensor  # where each expert's rows end
+
+    def spread(self, by_token: Tensor) -> Tensor:
+        return by_token.index_select(0, self.tokens)
+
+
+def route(choices: Tensor, experts: int) -> Routing:
+    chosen, order = choices.flatten().clamp(0, experts - 1).sort(stable=True)
+    rows = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
+    ends = torch.searchsorted(chosen, torch.arange(experts, device=order.device), right=True, out_int32=True)
+    return Routing(order, order // choices.shape[1], rows.view(choices.shape), ends)
 
 
 def activate(before: Tensor, name: str, gated: bool) -> Tensor:

@@ -1,47 +1,45 @@
 """Tokens sorted by expert, and what happens to them around the two grouped products."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from logitless.counter import reference
 from logitless.counter.products import Feed
+from logitless.counter.reference import Routing
 from logitless.counter.selftest import Variant, serves
 from logitless.head import DTYPES
 
 Activation = str | Callable[[Tensor], Tensor]
 
 
-class Routing(NamedTuple):
-    """Each token makes a row for each of its choices. The rows are sorted by expert."""
+def route(choices: Tensor, experts: int, like: Tensor) -> Routing:
+    """Sort the choices for the tokens `like`. An expert that does not exist is refused, with no host sync."""
+    if _fused(like):
+        from logitless.counter import routing_kernels
 
-    order: Tensor  # each row's place among the flattened choices
-    tokens: Tensor  # of each row
-    rows: Tensor  # [tokens, choices]
-    ends: Tensor  # where each expert's rows end
-
-    def spread(self, by_token: Tensor) -> Tensor:
-        return by_token.index_select(0, self.tokens)
-
-    def collect(self, by_row: Tensor) -> Tensor:
-        """Each token's sum over its rows. It gathers, because scattered sums would not repeat exactly."""
-        return (
-            by_row.index_select(0, self.rows.flatten())
-            .unflatten(0, self.rows.shape)
-            .sum(1, dtype=by_row.dtype)
-        )
+        routing, sound = routing_kernels.route(choices.long(), experts)
+    else:
+        routing, sound = reference.route(choices, experts), ((choices >= 0) & (choices < experts)).all()
+    torch._assert_async(sound, "top_k_index names an expert that does not exist")
+    return routing
 
 
-def route(choices: Tensor, count: int) -> Routing:
-    experts = choices.flatten().long()
-    order = (experts.byte() if count <= 256 else experts).argsort(stable=True)  # a radix pass for each byte
-    numbers = torch.arange(len(order), device=order.device)
-    # Scattering also refuses an expert that does not exist, with no host sync.
-    sizes = order.new_zeros(count).scatter_add_(0, experts, torch.ones_like(order))
-    rows = torch.empty_like(order).scatter_(0, order, numbers).view(choices.shape)
-    return Routing(order, order // choices.shape[1], rows, sizes.cumsum(0, dtype=torch.int32))
+def collect(by_row: Tensor, routing: Routing) -> Tensor:
+    """Each token's sum over its rows. It gathers, because scattered sums would not repeat exactly."""
+    if not _fused(by_row):
+        return by_row[routing.rows].sum(1, dtype=by_row.dtype)
+    from logitless.counter import routing_kernels
+
+    return routing_kernels.collect(by_row, routing.rows)
+
+
+def _fused(rows: Tensor) -> bool:
+    if torch.compiler.is_compiling() or rows.dtype not in DTYPES or len(rows) == 0:
+        return False
+    return serves("routing", Variant(rows.device, rows.dtype, rows.shape[1]))
 
 
 class Spread(Feed):
@@ -52,14 +50,14 @@ class Spread(Feed):
         return self.routing.spread(*inputs)
 
     def backward(self, upstream: Tensor, *inputs: Tensor) -> Sequence[Tensor]:
-        return self.traced(*inputs), self.routing.collect(upstream)
+        return self.traced(*inputs), collect(upstream, self.routing)
 
 
 class Collect(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, by_row: Tensor, routing: Routing) -> Tensor:
         ctx.routing = routing
-        return routing.collect(by_row)
+        return collect(by_row, routing)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:

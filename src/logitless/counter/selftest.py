@@ -16,7 +16,7 @@ from logitless.verify.rule import Comparison, compare
 from logitless.verify.selftest import Results, Test, first_use
 
 _DIFFERING_CODES = 1e-3
-_RULE = reference.Rule(lr=0.01, scale_lr=0.01, beta=0.9, eps=1e-3)
+_RULE = reference.Rule(lr=0.01, scale_lr=0.01, beta=0.9, eps=1e-3, bias_correction=True)
 
 
 class Variant(NamedTuple):
@@ -31,14 +31,14 @@ class Variant(NamedTuple):
 
 
 def serves(path: str, variant: Variant) -> bool:
-    """Whether the "update", "expand" or "activation" kernel may serve."""
+    """Whether the "update", "expand", "routing" or "activation" kernels may serve."""
     # These kernels hold no product, so float32 gains from them as the 16-bit types do.
     obstacle = unsupported(variant.device, torch.bfloat16)
     return not (obstacle or first_use(self_test, f"counter {path}", variant, variant.device))
 
 
 def self_test(path: str, variant: Variant) -> Results:
-    test = {"counter update": _update, "counter expand": _expand, "counter activation": _activation}[path]
+    test = _TESTS[path.removeprefix("counter ")]
     with torch.cuda.device(variant.device if variant.device.type == "cuda" else -1), torch.device("cpu"):
         return test(variant, torch.Generator().manual_seed(0))
 
@@ -46,7 +46,7 @@ def self_test(path: str, variant: Variant) -> Results:
 def checks(device: torch.device) -> Iterator[tuple[str, str, torch.dtype, str, Test]]:
     if unsupported(device, torch.bfloat16):
         return
-    for path, dtype in product(("update", "expand", "activation"), DTYPES):
+    for path, dtype in product(_TESTS, DTYPES):
         yield "counter", path, dtype, "-", partial(self_test, f"counter {path}", Variant(device, dtype, 176))
 
 
@@ -66,7 +66,7 @@ def arbitrary_state(shape: tuple[int, ...], ticks: int, generator: torch.Generat
     state.codes.copy_(codes.pack(torch.randint(6 * ticks - 3, shape, generator=generator), ticks))
     state.scale.uniform_(0.02, 0.2, generator=generator)
     state.moment.uniform_(0, 1, generator=generator)
-    state.steps.random_(1000, generator=generator)
+    state.steps.random_(20, generator=generator)
     return state
 
 
@@ -102,6 +102,26 @@ def _expand(variant: Variant, generator: torch.Generator) -> Results:
     return {"weights": _within(1e-9, dense.cpu(), truth)}
 
 
+def _routing(variant: Variant, generator: torch.Generator) -> Results:
+    from logitless.counter import routing_kernels
+
+    choices = torch.tensor([0, 1, 3])[torch.randint(3, (700, 3), generator=generator)]
+    truth, (routing, sound) = (
+        reference.route(choices, 5),
+        routing_kernels.route(choices.to(variant.device), 5),
+    )
+    found, wanted = (torch.cat([x.flatten().cpu() for x in parts]).double() for parts in (routing, truth))
+    by_row, rows = (
+        torch.randn(30, variant.width, generator=generator).to(variant.dtype),
+        truth.rows[:10].int() % 30,
+    )
+    sums = routing_kernels.collect(by_row.to(variant.device), rows.to(variant.device)).cpu()
+    return {
+        "sorted choices": _within(1e-12, found * sound.item(), wanted),
+        "tokens' sums": compare(sums, by_row[rows].sum(1), by_row.double()[rows].sum(1)),
+    }
+
+
 def _activation(variant: Variant, generator: torch.Generator) -> Results:
     from logitless.counter import activation_kernel
 
@@ -110,7 +130,7 @@ def _activation(variant: Variant, generator: torch.Generator) -> Results:
         torch.randn(shape, generator=generator).to(variant.dtype)
         for shape in ((rows, variant.width * (1 + variant.gated)), (rows,), (rows, variant.width))
     )
-    order = torch.randperm(rows, generator=generator)
+    order = torch.randperm(rows, generator=generator, dtype=torch.int32)
 
     def by_autograd(dtype: torch.dtype) -> list[Tensor]:
         x, w = (tensor.detach().to(dtype).requires_grad_() for tensor in (before, weights))
@@ -119,14 +139,21 @@ def _activation(variant: Variant, generator: torch.Generator) -> Results:
 
     stock, truth = by_autograd(variant.dtype), by_autograd(torch.float64)
     before, weights, order, upstream = (x.to(variant.device) for x in (before, weights, order, upstream))
+    weights = weights.float()  # as routers give them
     found = [
         activation_kernel.forward(before, weights, order, *kind),
         *activation_kernel.backward(upstream, before, weights, order, *kind),
     ]
     names = ("activation", "recomputed activation", "activation's gradient", "routing weights' gradient")
     limit = 1e-5 if variant.dtype == torch.float32 else None
-    return {name: compare(found[i].cpu(), stock[i], truth[i], limit=limit) for i, name in enumerate(names)}
+    return {
+        name: compare(found[i].cpu().to(variant.dtype), stock[i], truth[i], limit=limit)
+        for i, name in enumerate(names)
+    }
 
 
 def _within(limit: float, result: Tensor, truth: Tensor) -> Comparison:
     return compare(result, truth, truth, limit=limit)
+
+
+_TESTS = {"update": _update, "expand": _expand, "routing": _routing, "activation": _activation}

@@ -21,6 +21,7 @@ from logitless.kernels.tiles import ceil_div, tiles_for
 
 _MULTIPLIER = tl.constexpr(reference.MULTIPLIER)
 _MIN_SCALE, _MAX_SCALE = tl.constexpr(codes.MIN_SCALE), tl.constexpr(codes.MAX_SCALE)
+_AHEAD = 3 * 2**20  # weights; few rows fit in registers, so each asks the L2 cache for a later one
 _WHOLE = tl.constexpr(1.5 * 2**23)  # adding it rounds a float32 to a whole number
 
 
@@ -68,6 +69,11 @@ def _store_groups(words: tl.tensor, groups: tl.tuple, inside: tl.tensor) -> None
 
 
 @triton.jit
+def _prefetch(pointer: tl.tensor) -> None:
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [pointer.to(tl.int64)], tl.int32, False, 1)
+
+
+@triton.jit
 def _decode(
     group: tl.tensor, PLACE: tl.constexpr, TICKS: tl.constexpr, PTX: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -109,7 +115,7 @@ def _row_sums(x: tl.tensor, ROWS: tl.constexpr, LANES: tl.constexpr) -> tl.tenso
     return tl.sum(x.reshape(ROWS, LANES), 1, keep_dims=True).broadcast_to(ROWS, LANES).reshape(ROWS * LANES)
 
 
-@kernel("rows", "out")
+@kernel("skip", "has_skip", "lr_tensor", "has_lr_tensor", "rows", "ahead")
 def _update(
     words: tl.tensor,
     scales: tl.tensor,
@@ -117,18 +123,20 @@ def _update(
     steps: tl.tensor,
     stream: tl.tensor,
     gradient: tl.tensor,
-    skip: tl.tensor,
     faults: tl.tensor,
+    skip: tl.tensor,
+    has_skip: tl.tensor,
     lr_tensor: tl.tensor,
+    has_lr_tensor: tl.tensor,
     lr: tl.tensor,
     scale_rate: tl.tensor,
     beta: tl.tensor,
     share: tl.tensor,
     eps: tl.tensor,
+    decay: tl.tensor,
     rows: tl.tensor,
-    out: tl.tensor,
+    ahead: tl.tensor,
     width: tl.tensor,
-    matrix_stride: tl.tensor,
     row_stride: tl.tensor,
     column_stride: tl.tensor,
     TICKS: tl.constexpr,
@@ -137,42 +145,28 @@ def _update(
     PASSES: tl.constexpr,
     PTX: tl.constexpr,
     REMAT: tl.constexpr,
-    AHEAD: tl.constexpr,
 ) -> None:
     thread = tl.arange(0, ROWS * LANES)
-    row, lane = tl.program_id(0) * ROWS + thread // LANES, thread % LANES
-    matrix, chunks, live = row // out, tl.cdiv(width, 16), row < rows
-    if lr_tensor is not None:
-        lr = tl.load(lr_tensor).to(tl.float32)
-    words += row.to(tl.int64) * (3 * chunks) + 3 * lane
-    gradient += matrix.to(tl.int64) * matrix_stride + (row - matrix * out).to(tl.int64) * row_stride
+    row, lane = (tl.program_id(0) * ROWS + thread // LANES).to(tl.int64), thread % LANES
+    chunks, live = tl.cdiv(width, 16), row < rows
+    own_words = words + (row * chunks + lane) * 3
 
     groups: tl.tuple = ()
     gradients: tl.tuple = ()
     for turn in tl.static_range(PASSES):
         chunk = turn * LANES + lane
-        groups += _load_groups(words + 3 * LANES * turn, live & (chunk < chunks))
-        gradients += _load_gradients(gradient, 16 * chunk, column_stride, width, live)
+        groups += _load_groups(own_words + 3 * LANES * turn, live & (chunk < chunks))
+        gradients += _load_gradients(gradient + row * row_stride, 16 * chunk, column_stride, width, live)
     scale, moment = tl.load(scales + row, live, 1.0), tl.load(moments + row, live, 0.0)
     count = tl.load(steps + row, live, 0)
-    if skip is not None:  # last, or every other load would wait for this one
-        live &= tl.load(skip) == 0
-    if AHEAD:
+    lr = tl.load(lr_tensor, has_lr_tensor != 0, lr)
+    live &= tl.load(skip, has_skip != 0, 0.0) == 0  # last, or every other load would wait for this one
+    if PTX:
+        later = tl.minimum(row + ahead, rows - 1)
         for turn in tl.static_range(PASSES):
-            far = tl.where((row + AHEAD < rows) & (turn * LANES + lane < chunks), AHEAD, 0).to(tl.int64)
-            tl.inline_asm_elementwise(
-                "prefetch.global.L2 [$1]; prefetch.global.L2 [$2];",
-                "=r,l,l",
-                [
-                    (gradient + far * row_stride + tl.where(far > 0, 16 * (turn * LANES + lane), 0)).to(
-                        tl.int64
-                    ),
-                    (words + tl.where(far > 0, far * 3 * chunks + 3 * LANES * turn, 0)).to(tl.int64),
-                ],
-                tl.int32,
-                False,
-                1,
-            )
+            chunk = tl.minimum(turn * LANES + lane, chunks - 1)
+            _prefetch(words + (later * chunks + chunk) * 3)
+            _prefetch(gradient + later * row_stride + 16 * chunk.to(tl.int64) * column_stride)
     key = scramble(
         scramble(scramble(tl.load(stream).to(tl.uint32)) + row.to(tl.uint32)) + count.to(tl.uint32)
     )
@@ -187,7 +181,9 @@ def _update(
     new_scale = scale - scale_rate * _row_sums(along, ROWS, LANES)
     new_scale = tl.minimum(tl.maximum(new_scale, _MIN_SCALE), _MAX_SCALE)
     rescale = tl.div_rn(scale, new_scale)  # exactly one where the scale stays
-    rate = lr * TICKS / (tl.maximum(tl.sqrt(moment), eps) * new_scale)
+    age = decay * (count + 1).to(tl.float32)
+    filled = tl.where(age < 0.03, age * (1 - age * (0.5 - age * (1 / 6))), 1 - tl.exp(-age))
+    rate = lr * TICKS / (tl.maximum(tl.sqrt(moment / filled), eps) * new_scale)
 
     finite = moment < float("inf")
     tl.atomic_add(faults + tl.zeros_like(row), 1, live & ~finite & (lane == 0), sem="relaxed")
@@ -212,11 +208,11 @@ def _update(
                 packed += _encode(value, exact, bits, TICKS, PTX) * 64.0**place
                 bits *= _MULTIPLIER
             written += (packed.to(tl.uint32),)
-        _store_groups(words + 3 * LANES * turn, written, live & (chunk < chunks))
+        _store_groups(own_words + 3 * LANES * turn, written, live & (chunk < chunks))
 
 
 @cache
-def layout(width: int, threads: int = 128, passes: int = 3) -> dict[str, int]:
+def layout(width: int, threads: int = 32, passes: int = 3) -> dict[str, int]:
     """The fewest threads that hold a row in a few chunks each, and as many rows as fill a program."""
     chunks = ceil_div(width, CHUNK)
     lanes = min(triton.next_power_of_2(max(ceil_div(chunks, passes), min(chunks, 8))), 512)
@@ -227,19 +223,20 @@ def layout(width: int, threads: int = 128, passes: int = 3) -> dict[str, int]:
         "PASSES": ceil_div(chunks, lanes),
         "num_warps": threads // 32,
         "REMAT": 0,
-        "AHEAD": 0,
     }
 
 
 def update(state: State, gradient: Tensor, rule: Rule, skip: Tensor | None, faults: Tensor) -> None:
-    gradient = gradient if gradient.ndim == 3 else gradient[None]
-    (matrices, out, width), shape = gradient.shape, layout(state.width)
-    lr = (rule.lr, 0.0) if isinstance(rule.lr, Tensor) else (None, float(rule.lr))
-    _update[(ceil_div(matrices * out, shape["ROWS"]),)](
+    gradient = gradient.flatten(0, -2)
+    (rows, width), shape = gradient.shape, layout(state.width)
+    # An absent tensor is a flag and an unread pointer, so that the one build that was tested serves all.
+    lr = (rule.lr.float(), 1, 0.0) if isinstance(rule.lr, Tensor) else (state.scale, 0, float(rule.lr))
+    skipping = (state.scale, 0) if skip is None else (skip.float(), 1)
+    _update[(ceil_div(rows, shape["ROWS"]),)](
         *(state.codes.view(torch.int32), state.scale, state.moment, state.steps, state.stream),
-        *(gradient, skip, faults, *lr),
-        *(rule.scale_lr / width**0.5, float(rule.beta), (1 - rule.beta) / width, float(rule.eps)),
-        *(matrices * out, out, width, *gradient.stride()),
+        *(gradient, faults, *skipping, *lr),
+        *(rule.scale_lr / width**0.5, float(rule.beta), (1 - rule.beta) / width, float(rule.eps), rule.decay),
+        *(rows, ceil_div(_AHEAD, width), width, *gradient.stride()),
         TICKS=state.ticks,
         PTX=tiles_for(gradient.device).ptx,
         **shape,

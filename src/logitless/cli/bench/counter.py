@@ -27,6 +27,7 @@ def add_ops(ops: Any) -> None:
         op.add_argument(
             f"--{name.replace('_', '-')}", type=int, help=f"(default: {on_gpu}; on a CPU, {on_cpu})"
         )
+    op.add_argument("--graph", action="store_true", help="replay each step as a CUDA graph")
     add_timing(op)
 
 
@@ -45,6 +46,9 @@ def _bench(args: argparse.Namespace) -> int:
     if (sizes.dim % 8 or sizes.hidden % 8) and set(args.only) != {"update"}:
         raise ValueError("the baseline's grouped products need --dim and --hidden to be multiples of 8")
 
+    if args.graph and device.type != "cuda":
+        raise ValueError("--graph needs a CUDA device")
+
     stack = (sizes.experts, 2 * sizes.hidden, sizes.dim)
     layer = "{1} experts of {2}x{3}, top {4}, {0} tokens".format(*sizes)
     parts = {
@@ -53,7 +57,7 @@ def _bench(args: argparse.Namespace) -> int:
             "ms",
             lambda: counter.update_ms(stack, device, args.seconds),
         ),
-        "step": (f"step of {layer}", "ms", lambda: counter.step_ms(sizes, device, args.seconds)),
+        "step": (f"step of {layer}", "ms", lambda: counter.step_ms(sizes, device, args.seconds, args.graph)),
         "memory": (
             f"peak of {layers} layers of {layer}",
             "MiB",
