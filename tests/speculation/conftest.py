@@ -1,6 +1,9 @@
 import pytest
 from speculation.speculating import Oracle
 
+from logitless.decode.loop import AHEAD
+from logitless.dflash.speculation import Speculator
+
 
 @pytest.fixture
 def always_pays(monkeypatch):
@@ -10,4 +13,7 @@ def always_pays(monkeypatch):
 
 @pytest.fixture
 def oracle(monkeypatch, always_pays):
+    """Rounds also run ahead of the host, as on a GPU."""
+    columns = Speculator.columns
+    monkeypatch.setattr(Speculator, "columns", lambda engine, ahead: columns(engine, AHEAD))
     return Oracle(monkeypatch)

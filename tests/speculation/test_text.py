@@ -63,6 +63,16 @@ def test_a_stop_token_in_the_middle_of_an_accepted_block_ends_the_text(oracle):
     assert (report.rounds, report.round_tokens) == (2, 6)
 
 
+@pytest.mark.parametrize("least", [1, 3, 4, 6])
+def test_stop_tokens_are_allowed_from_the_right_row_on(least, oracle):
+    stock, patched, report = trio()
+    options = {"eos_token_id": list(range(8, 131)), "min_new_tokens": least}
+    expected = oracle.learn(generate(stock, **options))
+    assert expected[:, 11 + least].max() >= 8
+    assert generate(patched, **options).tolist() == expected.tolist()
+    assert report.acceptance_length >= 2
+
+
 def test_a_text_may_end_at_the_last_learned_position(oracle):
     stock, patched, report = trio("gpt2", n_positions=21)
     expected = oracle.learn(generate(stock, **ENDLESS), wrong=0.5)
