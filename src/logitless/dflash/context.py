@@ -42,10 +42,13 @@ class PortableContext:
 
     @torch.no_grad()
     def block(self, anchors: Tensor, lengths: Tensor) -> Tensor:
-        slots = torch.arange(self.keys[0].shape[2], device=lengths.device)
+        span = int(lengths.max()) if lengths.is_cpu else self.keys[0].shape[2]
+        slots = torch.arange(span, device=lengths.device)
         stale = (slots >= lengths[:, None])[:, None, :, None]  # a mask alone would let their NaNs through
         pairs = zip(self.keys, self.values, strict=True)
-        context = [(keys.masked_fill(stale, 0), values.masked_fill(stale, 0)) for keys, values in pairs]
+        context = [
+            (k[:, :, :span].masked_fill(stale, 0), v[:, :, :span].masked_fill(stale, 0)) for k, v in pairs
+        ]
         return self._drafter(context, self._embedding, anchors[:, None], lengths[:, None])[:, 0]
 
 
