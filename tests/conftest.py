@@ -53,7 +53,7 @@ def gated_kernels(monkeypatch):
 def kernels(gated_kernels, monkeypatch):
     """The same, except that the interpreter is spared the self-tests, which have tests of their own."""
     if not GPU:
-        for area in ("loss", "sampling"):
+        for area in ("loss", "sampling", "sampling.denoising"):
             monkeypatch.setattr(f"logitless.{area}.selftest.first_use", lambda *_: None)
 
 

@@ -1,6 +1,6 @@
 import torch
 
-from logitless.sampling import PackedHead, sample
+from logitless.sampling import PackedHead, canvas_selftest, denoise, sample
 
 HOMES = ("logitless.sampling",)
 
@@ -12,6 +12,10 @@ def launch():
     flags = torch.zeros(64, 512, dtype=torch.bool)
     with rehearsing():
         sample(hidden, stats=True)
-        PackedHead(weight, bits=6).sample(hidden[:1])
+        narrow = PackedHead(weight, bits=6)
+        narrow.sample(hidden[:1])
         loaded = PackedHead(weight, bits=8, bias=weight[0], softcap=30.0)
         loaded.sample(hidden, suppress=flags, seen=flags, repetition_penalty=1.2)
+        for head in (weight, narrow, loaded):
+            denoise(hidden, head, temperature=0.5)
+    canvas_selftest.self_test("", torch.device("cpu"))

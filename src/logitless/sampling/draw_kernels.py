@@ -9,8 +9,8 @@ from torch import Tensor
 
 from logitless.kernels.launch import kernel
 from logitless.kernels.softmax import LOWEST, NOTHING, entropy_share, part_entropy
-from logitless.kernels.tiles import ceil_div
-from logitless.sampling.gumbel_kernels import TILE
+from logitless.kernels.tiles import ceil_div, tiles_for
+from logitless.sampling.gumbel_kernels import TILE, noise_bound
 from logitless.sampling.options import Options, Sampled
 from logitless.sampling.search import (
     FAINTEST,
@@ -21,15 +21,15 @@ from logitless.sampling.search import (
     mass_of,
     race,
     reached_by,
-    tile_table,
 )
 from logitless.sampling.settings import coldness_of, filters_of, is_valid, keys_of, settle
 
 EVERYTHING = tl.constexpr(float("inf"))
 _PART = tl.constexpr(32)  # tiles that one program surveys
+_REACH = tl.constexpr(3.5)  # a few dozen tiles promise within this of the most
 _GRAINS = {torch.bfloat16: 16, torch.float16: 13, torch.float32: 0}
 SURVEY = {"num_warps": 4}
-FINISH = {"GROUPS": 16, "SWEEP": 64, "num_warps": 16}
+FINISH = {"SWEEP": 64, "num_warps": 16}
 
 
 class Proof(NamedTuple):
@@ -106,8 +106,8 @@ def _finish(
     entropies: tl.tensor,
     TILES: tl.constexpr,
     GRAIN: tl.constexpr,
-    GROUPS: tl.constexpr,
     SWEEP: tl.constexpr,
+    PTX: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     if floors is not None:
@@ -115,11 +115,8 @@ def _finish(
         if tl.load(floors) == EVERYTHING:
             return
     logits, tops, listed = logits + row * stride, tops + row * tiles, listed + row * tiles
-    tile, table = tl.arange(0, TILES), tile_table(TILES, GROUPS)
-    tile_tops, table_tops = (
-        tl.load(tops + tile, tile < tiles, NOTHING),
-        tl.load(tops + table, table < tiles, NOTHING),
-    )
+    tile = tl.arange(0, TILES)
+    tile_tops = tl.load(tops + tile, tile < tiles, NOTHING)
     coldness = coldness_of(settings, row)
     k, top_p, depth = filters_of(settings, row)
     first_key, second_key = keys_of(settings, row)
@@ -153,15 +150,29 @@ def _finish(
 
         # A winner that the filters refuse rules out all that rank after it, and the race is run again.
         place, racing = tl.cast(LAST, tl.int32), ok
+        scaled, reach = (tile_tops - top) * coldness, tl.where((k > 0) & (k <= SWEEP), EVERYTHING, _REACH)
+        promise = tl.where(scaled >= depth, scaled + noise_bound(first_key, second_key, tile, PTX), NOTHING)
         while racing:
             token = race(
-                logits, vocab, table, table_tops, top, coldness, depth, first_key, second_key, cut, place
+                logits,
+                vocab,
+                listed,
+                tl.where(tile_tops >= cut, promise, NOTHING),
+                reach,
+                top,
+                coldness,
+                depth,
+                first_key,
+                second_key,
+                cut,
+                place,
+                SWEEP // 2,
+                PTX,
             )
             value = tl.load(logits + token).to(tl.float32)
             racing = (token != argmax) & (tied | (top_p < 1))
             if racing:
-                if k == 0:
-                    count = list_tiles(listed, tile_tops >= value)
+                count = list_tiles(listed, tile_tops >= value)
                 number, mass = ahead_of(logits, vocab, listed, count, value, token, top, coldness, SWEEP)
                 racing = ((k > 0) & (number >= k)) | (mass.to(tl.float32) >= budget)
             cut, place = value, token
@@ -212,6 +223,7 @@ def finish(
         *out,
         TILES=table_size(tiles),
         GRAIN=_GRAINS[logits.dtype],
+        PTX=tiles_for(logits.device).ptx,
         **FINISH,
     )
     return out

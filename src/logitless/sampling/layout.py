@@ -11,7 +11,7 @@ from logitless.sampling.options import TILE
 
 PLANE = 64
 FACTS = 5
-_SURVEYED = 2048  # entries whose spread stands for the head's
+_SURVEYED = 2048  # rows whose spread stands for a matrix's
 
 
 class Codes(NamedTuple):
@@ -54,13 +54,17 @@ def restored(packed: Codes) -> Tensor:
     return codes * packed.facts[0, :, None] / gain + centre
 
 
+def survey_stride(rows: Tensor) -> int:
+    return ceil_div(len(rows), _SURVEYED)
+
+
 def frame_for(weight: Tensor, like: Tensor | None) -> Tensor:
-    """Centres, and gains that give each channel the same spread in both operands. Any finite ones are safe."""
-    spread, centre = _moments(weight[:: ceil_div(len(weight), _SURVEYED)])
+    """Centres, and gains that give a channel one spread in both operands. Any finite ones are safe."""
+    spread, centre = _moments(weight[:: survey_stride(weight)])
     hidden_spread, hidden_centre = torch.ones_like(spread), torch.zeros_like(centre)
     if like is not None and len(like):
         # Few rows say little about a channel, so their figures are drawn toward the neutral ones.
-        hidden_spread, hidden_centre = _moments(like[:: ceil_div(len(like), _SURVEYED)])
+        hidden_spread, hidden_centre = _moments(like[:: survey_stride(like)])
         hidden_spread = hidden_spread + hidden_spread.mean() * (4 / len(like))
         hidden_centre = hidden_centre * (len(like) / (len(like) + 1))
     ratio = (hidden_spread / hidden_spread.mean()) / (spread / spread.mean())

@@ -3,15 +3,14 @@
 import torch
 from torch import Tensor
 
-from logitless.head import Head, check_tensor, checked_head
+from logitless.head import check_tensor, checked_head
 from logitless.kernels.support import on_device
 from logitless.sampling import layout
+from logitless.sampling.bits import cheapest_bits, default_bits
 from logitless.sampling.operations import draw_from_hidden, exact_logits
 from logitless.sampling.options import Real, Sampled, Whole, checked_options
 from logitless.sampling.penalties import checked_penalties
-from logitless.sampling.selftest import packing_obstacle, weight_obstacle
-
-_LEAST_WORTH_PACKING = 2**27  # bytes; a smaller head is read in less time than the screen's launches take
+from logitless.sampling.selftest import packing_obstacle
 
 
 class PackedHead:
@@ -21,9 +20,11 @@ class PackedHead:
     gives from this head's float32 `logits`. The head keeps `weight` and `bias` by reference.
 
     Args:
-        bits: 6, 8, or 16 for no copy. None takes 6, unless the head is too small to gain or the memory is
-            not free. Where the Triton path does not serve, as on a CPU or in float32, there is no copy.
+        bits: 6, 8, or 16 for no copy. None takes what reads least for `like`, which costs one host sync.
+            Without `like` it takes 6, or 8 for more than 32 `rows`. It makes no copy of a small head, or when
+            the memory is not free. Nor is there one where Triton does not serve, as on a CPU or in float32.
         like: Typical hidden states, `[..., dim]`. They tighten the bound, and never change a token.
+        rows: How many rows a call will usually have.
 
     Attributes:
         bits: The width of the copy that was made.
@@ -38,11 +39,16 @@ class PackedHead:
         logit_scale: float = 1.0,
         softcap: float | None = None,
         like: Tensor | None = None,
+        rows: int = 1,
     ) -> None:
         check_tensor("weight", weight)
         head = checked_head(weight, weight, bias, logit_scale, softcap)[1]
         self.head = head._replace(weight=head.weight.detach(), bias=None if bias is None else bias.detach())
-        self.bits, self.codes = _bits(self.head.weight, bits), None
+        if rows < 1:
+            raise ValueError(f"rows must be at least 1, not {rows}")
+        self.bits, self.codes = default_bits(self.head.weight, bits, rows), None
+        if bits is None and self.bits < 16 and like is not None and like.numel():
+            self.bits = cheapest_bits(self.head, self.rows_of(like.to(head.weight.dtype), "like"), rows)
         if self.bits < 16 and packing_obstacle(self.head.weight, self.bits) is None:
             try:
                 self.codes = layout.allocate(self.head.weight, self.bits)
@@ -55,9 +61,9 @@ class PackedHead:
         self.repack()
 
     @staticmethod
-    def extra_bytes(weight: Tensor, bits: int | None = None) -> int:
-        """The memory that the copy takes."""
-        bits = _bits(weight, bits)
+    def extra_bytes(weight: Tensor, bits: int | None = None, rows: int = 1) -> int:
+        """The memory that the copy takes, if there is no `like`."""
+        bits = default_bits(weight, bits, rows)
         return 0 if bits == 16 else layout.size(weight, bits)
 
     def repack(self, like: Tensor | None = None) -> None:
@@ -130,7 +136,18 @@ class PackedHead:
 
     def rows_of(self, hidden: Tensor, name: str = "hidden") -> Tensor:
         """Checked hidden states, as contiguous `[rows, dim]` in the head's dtype."""
-        return rows_for(self.head, hidden, name)
+        head, weight = self.head, self.head.weight
+        if not isinstance(hidden, Tensor):
+            raise TypeError(f"{name} must be a tensor, not {type(hidden).__name__}")
+        if hidden.device != weight.device:
+            raise ValueError(f"{name} is on {hidden.device} but the head is on {weight.device}")
+        if hidden.ndim == 0 or hidden.shape[-1] != head.dim:
+            raise ValueError(f"{name} must be [..., {head.dim}] like the head, not {tuple(hidden.shape)}")
+        if hidden.dtype != weight.dtype and not torch.is_autocast_enabled(weight.device.type):
+            raise TypeError(
+                f"{name} is {hidden.dtype} but the head is {weight.dtype}; cast one, or use autocast"
+            )
+        return hidden.detach().reshape(-1, head.dim).to(weight.dtype).contiguous()
 
     def _version(self) -> int | None:
         return None if self.head.weight.is_inference() else self.head.weight._version
@@ -139,24 +156,3 @@ class PackedHead:
         rows = None if like is None else self.rows_of(like.to(self.head.weight.dtype), "like")
         if self.codes is not None:
             self.codes.frame.copy_(layout.frame_for(self.head.weight, rows))
-
-
-def rows_for(head: Head, hidden: Tensor, name: str = "hidden") -> Tensor:
-    weight = head.weight
-    if not isinstance(hidden, Tensor):
-        raise TypeError(f"{name} must be a tensor, not {type(hidden).__name__}")
-    if hidden.device != weight.device:
-        raise ValueError(f"{name} is on {hidden.device} but the head is on {weight.device}")
-    if hidden.ndim == 0 or hidden.shape[-1] != head.dim:
-        raise ValueError(f"{name} must be [..., {head.dim}] like the head, not {tuple(hidden.shape)}")
-    if hidden.dtype != weight.dtype and not torch.is_autocast_enabled(weight.device.type):
-        raise TypeError(f"{name} is {hidden.dtype} but the head is {weight.dtype}; cast one, or use autocast")
-    return hidden.detach().reshape(-1, head.dim).to(weight.dtype).contiguous()
-
-
-def _bits(weight: Tensor, bits: int | None) -> int:
-    if bits not in (None, 6, 8, 16):
-        raise ValueError(f"bits must be 6, 8, 16 or None, not {bits!r}")
-    if weight_obstacle(weight):
-        return 16
-    return bits or (6 if weight.nbytes >= _LEAST_WORTH_PACKING else 16)

@@ -1,6 +1,7 @@
 """What a draw is, by a full sort in float64."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from logitless.head import Head
@@ -8,9 +9,12 @@ from logitless.sampling.gumbel import gumbel
 from logitless.sampling.options import Options, Sampled
 
 
-def logits(head: Head, hidden: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
-    products = hidden.to(dtype) @ head.weight.to(dtype).T
-    scaled = (products if head.bias is None else products + head.bias.to(dtype)) * head.scale
+def logits(
+    head: Head, hidden: Tensor, dtype: torch.dtype = torch.float64, wide: torch.dtype | None = None
+) -> Tensor:
+    """The linear layer in `dtype`, and what follows it in `wide`."""
+    bias = None if head.bias is None else head.bias.to(dtype)
+    scaled = F.linear(hidden.to(dtype), head.weight.to(dtype), bias).to(wide or dtype) * head.scale
     return scaled if head.softcap is None else head.softcap * torch.tanh(scaled / head.softcap)
 
 

@@ -6,19 +6,13 @@ Entries are ranked by falling logit, then rising id. A `(value, id)` pair stands
 import triton
 import triton.language as tl
 
-from logitless.kernels.softmax import NOTHING
-from logitless.sampling.gumbel_kernels import TILE, noise_at, noise_bound
+from logitless.kernels.softmax import LOWEST, NOTHING, better
+from logitless.sampling.gumbel_kernels import TILE, noisy
 
 LAST = tl.constexpr(2**30)  # past every id
 # Masses are summed as integers, so that the sum does not depend on which tiles are read, or when.
 _MASS_UNIT = tl.constexpr(2.0**40)
 FAINTEST = tl.constexpr(-28.0)  # a lower scaled logit has no mass in those units
-
-
-@triton.jit
-def tile_table(TILES: tl.constexpr, GROUPS: tl.constexpr) -> tl.tensor:
-    """Tile numbers, dealt round the groups because likely ids tend to be neighbours."""
-    return tl.arange(0, GROUPS)[:, None] + tl.arange(0, TILES // GROUPS)[None, :] * GROUPS
 
 
 @triton.jit
@@ -37,9 +31,12 @@ def _value(ordinal: tl.tensor, GRAIN: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _middle(low: tl.tensor, high: tl.tensor, turn: tl.tensor, GRAIN: tl.constexpr) -> tl.tensor:
-    """Halving by value is quicker on ordinary logits, and halving by ordinal ends on any."""
+    """Halving by value is quicker on ordinary logits, and halving by ordinal ends on any.
+
+    A negative turn expects the answer near `low`.
+    """
     bottom, top = _value(low, GRAIN), _value(high, GRAIN)
-    by_value = _ordinal(0.5 * bottom + 0.5 * top, GRAIN)
+    by_value = _ordinal(bottom + (top - bottom) * tl.where(turn < 0, 0.125, 0.5), GRAIN)
     usable = (turn < 12) & (top - bottom < 1000) & (by_value > low) & (by_value < high)
     return tl.where(usable, by_value, (low + high) >> 1)
 
@@ -74,6 +71,29 @@ def mass_of(logit: tl.tensor, top: tl.tensor, coldness: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _swept(
+    logits: tl.tensor,
+    vocab: tl.tensor,
+    listed: tl.tensor,
+    start: tl.tensor,
+    count: tl.tensor,
+    SWEEP: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """`SWEEP` of the listed tiles, as a column, and their logits."""
+    slot = start + tl.arange(0, SWEEP)[:, None]
+    tile = tl.load(listed + slot, slot < count, LAST // TILE)
+    ids = tile * TILE + tl.arange(0, TILE)[None, :]
+    return tile, tl.load(logits + ids, ids < vocab, NOTHING).to(tl.float32)
+
+
+@triton.jit
+def _ahead(x: tl.tensor, tile: tl.tensor, value: tl.tensor, place: tl.tensor) -> tl.tensor:
+    """`x`, with -inf for what does not rank before `(value, place)`."""
+    ids = tile * TILE + tl.arange(0, TILE)[None, :]
+    return tl.where((x > value) | ((x == value) & (ids < place)), x, NOTHING)
+
+
+@triton.jit
 def ahead_of(
     logits: tl.tensor,
     vocab: tl.tensor,
@@ -85,17 +105,12 @@ def ahead_of(
     coldness: tl.tensor,
     SWEEP: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The number and the mass of the listed tiles' entries that rank before `(value, place)`."""
-    slot, lane = tl.arange(0, SWEEP), tl.arange(0, TILE)[None, :]
+    """The number and the mass of the listed tiles' finite entries that rank before `(value, place)`."""
     numbers, masses = tl.zeros((SWEEP, TILE), tl.int32), tl.zeros((SWEEP, TILE), tl.int64)
-    tile = tl.load(listed + slot, slot < count, LAST // TILE)
     for start in range(0, count, SWEEP):
-        ids = tile[:, None] * TILE + lane
-        x = tl.load(logits + ids, ids < vocab, NOTHING).to(tl.float32)
-        tile = tl.load(listed + start + SWEEP + slot, slot < count - start - SWEEP, LAST // TILE)
-        ahead = (x > value) | ((x == value) & (ids < place))
-        numbers += ahead.to(tl.int32)
-        masses += mass_of(tl.where(ahead, x, NOTHING), top, coldness)
+        tile, x = _swept(logits, vocab, listed, start, count, SWEEP)
+        x = _ahead(x, tile, value, place)
+        numbers, masses = numbers + (x > NOTHING).to(tl.int32), masses + mass_of(x, top, coldness)
     return tl.sum(numbers), tl.sum(masses)
 
 
@@ -113,10 +128,14 @@ def kth_cut(
 ) -> tl.tensor:
     """A value that exactly `k` entries reach or, where a tie prevents that, the k-th largest."""
     low, high = _ordinal(bottom, GRAIN), _ordinal(top, GRAIN) + 1
-    found, turn = k + 1, 0
+    held = _swept(logits, vocab, listed, 0, count, SWEEP)[1]  # all there is, for a usual k
+    found, turn = k + 1, -1
     while (found != k) & (high - low > 1):
         middle = _middle(low, high, turn, GRAIN)
-        found, _ = ahead_of(logits, vocab, listed, count, _value(middle, GRAIN), LAST, top, 1.0, SWEEP)
+        value = _value(middle, GRAIN)
+        found = tl.sum((held >= value).to(tl.int32))
+        if count > SWEEP:
+            found += ahead_of(logits, vocab, listed + SWEEP, count - SWEEP, value, LAST, top, 1.0, SWEEP)[0]
         low, high, turn = tl.where(found >= k, middle, low), tl.where(found >= k, high, middle), turn + 1
     return _value(low, GRAIN)
 
@@ -125,8 +144,9 @@ def kth_cut(
 def race(
     logits: tl.tensor,
     vocab: tl.tensor,
-    tile: tl.tensor,
-    tops: tl.tensor,
+    listed: tl.tensor,
+    promise: tl.tensor,
+    reach: tl.tensor,
     top: tl.tensor,
     coldness: tl.tensor,
     depth: tl.tensor,
@@ -134,28 +154,24 @@ def race(
     second_key: tl.tensor,
     value: tl.tensor,
     place: tl.tensor,
+    SWEEP: tl.constexpr,
+    PTX: tl.constexpr,
 ) -> tl.tensor:
     """The id with the best noisy score, among those before `(value, place)` and within `depth` of the top.
 
-    `tile` is a `tile_table`. Each round opens every group's most promising tile.
+    `promise` bounds each tile's scores. The tiles within `reach` of the most promising are opened first.
     """
-    scaled, lane = (tops - top) * coldness, tl.arange(0, TILE)[None, :]
-    promise = scaled + noise_bound(first_key, second_key, tile)
-    promise = tl.where((tops >= value) & (scaled >= depth), promise, NOTHING)
-    leads = tl.max(promise, 1, keep_dims=True)
+    lane, lead = tl.arange(0, TILE)[None, :], tl.max(promise)
     best, winner = tl.cast(NOTHING, tl.float32), tl.cast(LAST, tl.int32)
-    while tl.max(leads) > best:
-        opened = tl.min(tl.where(promise == leads, tile, LAST // TILE), 1, keep_dims=True)
-        ids = opened * TILE + lane
-        x = tl.load(logits + ids, (ids < vocab) & (leads > best), NOTHING).to(tl.float32)
-        kept = ((x > value) | ((x == value) & (ids < place))) & ((x - top) * coldness >= depth)
-        score = tl.where(
-            kept, tl.fma(x - top, coldness, noise_at(first_key, second_key, opened, lane)), NOTHING
-        )
-        found = tl.maximum(tl.max(score), best)
-        winner = tl.minimum(
-            tl.min(tl.where(score == found, ids, LAST)), tl.where(found == best, winner, LAST)
-        )
-        best, promise = found, tl.where(tile == opened, NOTHING, promise)
-        leads = tl.max(promise, 1, keep_dims=True)
+    while lead > best:  # Triton 3.6 fails to compile this loop if it carries more than scalars
+        level = tl.maximum(tl.maximum(lead - reach, best), LOWEST)
+        count = list_tiles(listed, (promise >= tl.minimum(level, lead)) & (promise <= lead))
+        bests, winners = tl.full((SWEEP, TILE), best, tl.float32), tl.full((SWEEP, TILE), winner, tl.int32)
+        for start in range(0, count, SWEEP):
+            tile, x = _swept(logits, vocab, listed, start, count, SWEEP)
+            scaled = (_ahead(x, tile, value, place) - top) * coldness
+            score = noisy(tl.where(scaled >= depth, scaled, NOTHING), first_key, second_key, tile, lane, PTX)
+            bests, winners = better(bests, winners, score, tile * TILE + lane)
+        best, lead = tl.max(bests), tl.max(tl.where(promise < tl.minimum(level, lead), promise, NOTHING))
+        winner = tl.min(tl.where(bests == best, winners, LAST))
     return winner

@@ -8,14 +8,19 @@ from torch import Tensor
 
 from logitless.kernels.launch import kernel
 from logitless.kernels.softmax import LOWEST, NOTHING
-from logitless.sampling.draw_kernels import table_size
-from logitless.sampling.gumbel_kernels import TILE, noise_at, noise_bound
+from logitless.kernels.tiles import tiles_for
+from logitless.sampling.draw_kernels import EVERYTHING, table_size
+from logitless.sampling.gumbel_kernels import TILE, noise_bound, noisy
 from logitless.sampling.search import reached_by
 from logitless.sampling.settings import coldness_of, filters_of, keys_of
 
+MARK = {"height": 32, "warps": 4}
+
 
 @kernel("tiles")
-def _aim(settings: tl.tensor, floors: tl.tensor, tiles: tl.tensor, TILES: tl.constexpr) -> None:
+def _aim(
+    settings: tl.tensor, floors: tl.tensor, tiles: tl.tensor, TILES: tl.constexpr, PTX: tl.constexpr
+) -> None:
     row, tile = tl.program_id(0).to(tl.int64), tl.arange(0, TILES)
     own = floors + row * tiles + tile
     guesses = tl.load(own, tile < tiles, LOWEST)
@@ -31,9 +36,9 @@ def _aim(settings: tl.tensor, floors: tl.tensor, tiles: tl.tensor, TILES: tl.con
     elif k == 0:
         scaled = (guesses - top) * coldness
         score = tl.max(
-            tl.where(scaled >= depth, scaled + noise_at(first_key, second_key, tile, lane), NOTHING)
+            noisy(tl.where(scaled >= depth, scaled, NOTHING), first_key, second_key, tile, lane, PTX)
         )
-        needed = tl.maximum(score - noise_bound(first_key, second_key, tile), depth)
+        needed = tl.maximum(score - noise_bound(first_key, second_key, tile, PTX), depth)
         floor = top + tl.minimum(needed, 0.0) / coldness
     elif k > 1:
         floor = tl.full((TILES,), 0, tl.float32) + reached_by(guesses, top, k, 0)
@@ -50,27 +55,26 @@ def _mark(
     listed: tl.tensor,
     counter: tl.tensor,
     BLOCK: tl.constexpr,
+    HEIGHT: tl.constexpr,
 ) -> None:
-    tile, tiles = tl.program_id(0), tl.num_programs(0)
-    entry = tile * TILE + tl.arange(0, TILE)
-    marks = tl.zeros((BLOCK, TILE), tl.int1)
-    for start in range(0, rows, BLOCK):
-        row = start + tl.arange(0, BLOCK)
-        cell = row.to(tl.int64) * tiles + tile
-        floor = tl.load(floors + cell, row < rows, 0.0)
-        reaches = (row < rows) & (tl.load(tops + cell, row < rows, NOTHING) >= floor)
-        upper = tl.load(
-            uppers + cell[:, None] * TILE + tl.arange(0, TILE)[None, :], reaches[:, None], NOTHING
-        )
-        marked = reaches[:, None] & (upper >= floor[:, None])
-        marks |= marked
+    tile, tiles, lane = tl.program_id(0), tl.num_programs(0), tl.arange(0, TILE)
+    marks = tl.zeros((TILE,), tl.int64)
+    for start in tl.static_range(0, BLOCK, HEIGHT):
+        bit = tl.arange(0, HEIGHT)[:, None]
+        cell, live = (start + bit) * tiles + tile, start + bit < rows
+        floor = tl.load(floors + cell, live, EVERYTHING)
+        reaches = tl.load(tops + cell, live, NOTHING) >= floor
+        upper = tl.load(uppers + cell * TILE + lane[None, :], reaches, NOTHING)
+        marks |= tl.sum(tl.where(upper >= floor, 1 << bit, 0), 0).to(tl.uint32).to(tl.int64) << start
         # The rescoring raises this by the exact values.
-        tl.store(tops + cell, tl.max(tl.where(marked, NOTHING, upper), 1), reaches)
-    ones = tl.where(entry < vocab, tl.max(marks.to(tl.int32), 0), 0)
+        tl.store(tops + cell, tl.max(tl.where(upper >= floor, NOTHING, upper), 1, keep_dims=True), reaches)
+    entry = tile * TILE + lane
+    ones = ((marks != 0) & (entry < vocab)).to(tl.int32)
     count = tl.sum(ones)
     if count > 0:
-        first = tl.atomic_add(counter, count, sem="relaxed")
-        tl.store(listed + first + tl.cumsum(ones, 0) - 1, entry, ones > 0)
+        place = tl.atomic_add(counter, count, sem="relaxed") + tl.cumsum(ones, 0) - 1
+        tl.store(listed + place, entry, ones > 0)
+        tl.store(listed + vocab + place, marks, ones > 0)
 
 
 def choose(
@@ -78,14 +82,19 @@ def choose(
     uppers: Tensor,
     tops: Tensor,
     floors: Tensor,
-    vocab: int,
     listed: Tensor,
     counter: Tensor,
     block: int,
 ) -> None:
-    """Turn the likely values in `floors` into floors, and list the entries that reach one."""
-    rows, tiles = tops.shape
-    _aim[(rows,)](settings, floors, tiles, TILES=table_size(tiles), num_warps=8)
+    """Turn the likely values in `floors` into floors, and list the entries that reach one.
+
+    `listed` is int64 `[2, vocab]`: the entries, in any order, and for each a bit for every row that wants it.
+    """
+    (rows, tiles), ptx = tops.shape, tiles_for(tops.device).ptx
+    _aim[(rows,)](settings, floors, tiles, TILES=table_size(tiles), PTX=ptx, num_warps=8)
     _mark[(tiles,)](
-        uppers, tops, floors, rows, vocab, listed, counter, BLOCK=block, num_warps=max(1, block // 8)
+        *(uppers, tops, floors, rows, listed.shape[1], listed, counter),
+        BLOCK=block,
+        HEIGHT=min(block, MARK["height"]),
+        num_warps=MARK["warps"],
     )

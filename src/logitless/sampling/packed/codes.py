@@ -27,8 +27,7 @@ PLANE = tl.constexpr(layout.PLANE)
 UNIT = tl.constexpr(4 * layout.PLANE)
 FINE = tl.constexpr(128)  # the steps of a hidden state's second code in one of its first
 
-# Each operand's facts. The true product is within ERROR * SIZE' + SIZE * ERROR' + RAW * RAW' of the coded one,
-# where ' marks the hidden state's.
+# The facts of an entry, and of a hidden state.
 STEP = tl.constexpr(0)
 SHIFT = tl.constexpr(1)  # its exact term
 ERROR = tl.constexpr(2)  # the norm of what the codes lose
@@ -43,6 +42,54 @@ class Coded(NamedTuple):
     facts: Tensor
     block: int
     depth: int  # codes a value: with a second, the hidden state's rounding hardly widens the bound
+
+
+@triton.jit
+def fourth_plane(first: tl.tensor, second: tl.tensor, third: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+    if PTX:  # four codes an instruction
+        codes = tl.inline_asm_elementwise(
+            "{ .reg .b32 a, b, c;"
+            "shl.b32 a, $1, 6; shl.b32 b, $2, 4; shl.b32 c, $3, 2; and.b32 a, a, 0xC0C0C0C0;"
+            "lop3.b32 a, a, b, 0x30303030, 0xF8; lop3.b32 $0, a, c, 0x0C0C0C0C, 0xF8; }",
+            "=r,r,r,r",
+            [first, second, third],
+            tl.int8,
+            is_pure=True,
+            pack=4,
+        )
+    else:
+        codes = (first << 6) | ((second & 3) << 4) | ((third & 3) << 2)
+    return codes
+
+
+@triton.jit
+def coded_value(
+    total: tl.tensor, down: tl.tensor, down_stride: tl.tensor, across: tl.tensor, across_stride: tl.tensor
+) -> tl.tensor:
+    """The products that a tile of sums of codes stands for, given the facts along each of its axes."""
+    value = (
+        total * tl.load(down + down_stride * STEP)[:, None] * tl.load(across + across_stride * STEP)[None, :]
+    )
+    return (
+        value
+        + tl.load(down + down_stride * SHIFT)[:, None]
+        + tl.load(across + across_stride * SHIFT)[None, :]
+    )
+
+
+@triton.jit
+def radius_of(
+    error: tl.tensor, size: tl.tensor, raw: tl.tensor, row_facts: tl.tensor, stride: tl.tensor
+) -> tl.tensor:
+    """How far an exact product can be from its coded value, given an entry's facts."""
+    radius = error * tl.load(row_facts + stride * SIZE) + size * tl.load(row_facts + stride * ERROR)
+    return radius + raw * tl.load(row_facts + stride * RAW)
+
+
+@triton.jit
+def with_lane(value: tl.tensor, lane: tl.tensor) -> tl.tensor:
+    """A finite value whose last bits are its lane, so that a maximum also says where it is."""
+    return ((value.to(tl.int32, bitcast=True) & -TILE) | lane).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -162,7 +209,8 @@ def _code_hidden(
     tl.store(facts + padded * ERROR + slot, _norm(errors) * step * (1 / FINE**DEPTH))
     tl.store(facts + padded * SIZE + slot, _norm(sizes))
     tl.store(facts + padded * RAW + slot, raw)
-    tl.store(counters + tl.arange(0, 4), 0, tl.program_id(0) == 0)
+    if counters is not None:
+        tl.store(counters + tl.arange(0, 4), 0, tl.program_id(0) == 0)
 
 
 def code_head(weight: Tensor, packed: Codes) -> None:
@@ -176,7 +224,9 @@ def code_head(weight: Tensor, packed: Codes) -> None:
     )
 
 
-def code_hidden(hidden: Tensor, packed: Codes, block: int, depth: int, counters: Tensor) -> Coded:
+def code_hidden(
+    hidden: Tensor, packed: Codes, block: int, depth: int, counters: Tensor | None = None
+) -> Coded:
     """Also zeroes four `counters`, which saves a launch."""
     (rows, dim), units = hidden.shape, packed.codes.shape[1]
     blocks = ceil_div(rows, block)

@@ -15,7 +15,7 @@ from logitless.sampling.packed.screen import screen
 from logitless.sampling.penalties import Penalties
 from logitless.sampling.settings import settle
 
-_MOST_SCREENED_ROWS = 128  # more rows share so few entries that the whole head is cheaper
+_MOST_SCREENED_ROWS = 64  # more rows share so few entries that the whole head is cheaper
 
 
 def _tables(head: Head, hidden: Tensor) -> tuple[Tensor, Tensor]:
@@ -49,13 +49,13 @@ def draw(
         return finish(logits, settings, *(survey(logits, settings, True) if stats else (tops, None)), out)
 
     block, floors = block_for(rows), torch.empty_like(tops)
-    listed = hidden.new_empty(head.vocab, dtype=torch.int32)
-    counters = listed.new_empty(4) if counters is None else counters
+    listed = hidden.new_empty(2, head.vocab, dtype=torch.int64)
+    counters = listed.new_empty(4, dtype=torch.int32) if counters is None else counters
     proof = Proof(floors, counters[1:])
     coded = code_hidden(hidden, packed, block, 2 if block <= 32 else 1, counters)
     screen(head, packed, coded, penalties, logits, tops, floors)
-    choose(settings, logits, tops, floors, head.vocab, listed, counters, block)
-    exact_logits(head, hidden, penalties, logits, tops, counters, listed, floors)
+    choose(settings, logits, tops, floors, listed, counters, block)
+    exact_logits(head, hidden, penalties, logits, tops, counters, listed)
     finish(logits, settings, tops, None, out, proof)
     # These two return at once unless a row is undecided.
     exact_logits(head, hidden, penalties, logits, tops, proof.undecided)

@@ -14,7 +14,7 @@ from logitless.sampling.gumbel_kernels import TILE
 from logitless.sampling.penalties import Penalties
 
 LISTED = {"HEIGHT": 64, "STEP": 128, "num_warps": 4, "num_stages": 4}
-WHOLE = {"HEIGHT": 128, "STEP": 64, "num_warps": 4, "num_stages": 4}
+WHOLE = {"HEIGHT": 128, "STEP": 128, "num_warps": 4, "num_stages": 3}
 
 
 @triton.jit
@@ -53,7 +53,6 @@ def _exact(
     penalty: tl.tensor,
     listed: tl.tensor,
     counter: tl.tensor,
-    floors: tl.tensor,
     logits: tl.tensor,
     tops: tl.tensor,
     COLS: tl.constexpr,
@@ -72,7 +71,8 @@ def _exact(
         )
         entries, own = tl.minimum(place, count - 1), tl.minimum(slot, rows - 1)
         if listed is not None:
-            entries = tl.load(listed + entries)
+            marks = tl.load(listed + vocab + place, place < count, 0)
+            entries = tl.load(listed + entries).to(tl.int32)
         total = tl.zeros((HEIGHT, COLS), tl.float32)
         total = tile_product(weight, entries, hidden, own, dim, COLS, STEP, add_to=total)
         entry, row, live = entries[:, None], own.to(tl.int64)[None, :], slot[None, :] < rows
@@ -80,8 +80,7 @@ def _exact(
         exact = penalized(exact, row, entry, vocab, suppress, suppress_stride, seen, penalty)
         if listed is not None:
             out, tile = logits + row * tiles * TILE + entry, row * tiles + entry // TILE
-            live &= place[:, None] < count
-            live &= tl.load(out, live, NOTHING) >= tl.load(floors + tile)
+            live &= (marks[:, None] >> row) & 1 != 0
             tl.store(out, exact, live)
             tl.atomic_max(tops + tile, nan_first(exact), live, sem="relaxed")
         else:
@@ -98,11 +97,10 @@ def exact_logits(
     tops: Tensor,
     counter: Tensor | None = None,
     listed: Tensor | None = None,
-    floors: Tensor | None = None,
 ) -> None:
     """Fill `[rows, whole tiles]` logits and the tiles' maxima.
 
-    With `listed`, only its first `counter` entries, where a bound in `logits` reaches its floor.
+    With `listed`, only its first `counter` entries, for the rows that marked them.
     Without, a `counter` of 0 skips the work and 1 asks for it.
     """
     rows, tiles = tops.shape
@@ -113,7 +111,7 @@ def exact_logits(
     stage_bytes = 2 * shape["STEP"] * (shape["HEIGHT"] + cols)
     _exact[(programs,)](
         *(head.weight, hidden, rows, head.vocab, head.dim, head.bias, head.scale, head.softcap),
-        *(*penalties.arguments(), listed, counter, floors, logits, tops),
+        *(*penalties.arguments(), listed, counter, logits, tops),
         COLS=cols,
         **shape | {"num_stages": tiles_for(hidden.device).stages(stage_bytes, shape["num_stages"])},
     )

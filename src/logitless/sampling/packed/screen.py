@@ -12,37 +12,30 @@ from logitless.kernels.tiles import tiles_for
 from logitless.sampling.draw_kernels import nan_first
 from logitless.sampling.gumbel_kernels import TILE
 from logitless.sampling.layout import Codes
-from logitless.sampling.packed.codes import ERROR, FINE, PLANE, RAW, SHIFT, SIZE, STEP, Coded
+from logitless.sampling.packed.codes import (
+    ERROR,
+    FINE,
+    PLANE,
+    RAW,
+    SIZE,
+    Coded,
+    coded_value,
+    fourth_plane,
+    radius_of,
+    with_lane,
+)
 from logitless.sampling.packed.exact import penalized
 from logitless.sampling.penalties import Penalties
 
 _SIGMAS = 4.0  # a likely value is this many typical errors below the coded one
-SCREEN = {8: (4, 3), 16: (4, 3), 32: (4, 2), 64: (4, 2)}  # warps and stages, by block
+SCREEN = {8: (8, 3), 16: (8, 3), 32: (8, 3), 64: (8, 4)}  # warps and stages, by block
 
 
 @triton.jit
-def _fourth(first: tl.tensor, second: tl.tensor, third: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
-    if PTX:  # four codes an instruction
-        codes = tl.inline_asm_elementwise(
-            "{ .reg .b32 a, b, c; shl.b32 a, $1, 6; shl.b32 b, $2, 4; shl.b32 c, $3, 2;"
-            "and.b32 a, a, 0xC0C0C0C0; lop3.b32 a, a, b, 0x30303030, 0xF8; lop3.b32 $0, a, c, 0x0C0C0C0C, 0xF8; }",
-            "=r,r,r,r",
-            [first, second, third],
-            tl.int8,
-            is_pure=True,
-            pack=4,
-        )
-    else:
-        codes = (first << 6) | ((second & 3) << 4) | ((third & 3) << 2)
-    return codes
-
-
-@triton.jit
-def coded_product(
+def _coded_product(
     codes: tl.tensor,
     hidden_codes: tl.tensor,
     tile: tl.tensor,
-    block: tl.tensor,
     units: tl.tensor,
     PLANES: tl.constexpr,
     COLS: tl.constexpr,
@@ -51,16 +44,15 @@ def coded_product(
     """`[TILE, COLS]` sums of products of codes."""
     lane = tl.arange(0, PLANE)
     left = codes + tile.to(tl.int64) * units * (PLANES * TILE * PLANE)
-    right = hidden_codes + block.to(tl.int64) * units * (4 * COLS * PLANE)
     left += tl.arange(0, TILE)[:, None] * PLANE + lane[None, :]
-    right += tl.arange(0, COLS)[None, :] * PLANE + lane[:, None]
+    right = hidden_codes + tl.arange(0, COLS)[None, :] * PLANE + lane[:, None]
     total = tl.zeros((TILE, COLS), tl.int32)
     for _ in range(units):
         first, second, third = tl.load(left), tl.load(left + TILE * PLANE), tl.load(left + 2 * TILE * PLANE)
         if PLANES == 4:
             fourth = tl.load(left + 3 * TILE * PLANE)
         else:
-            fourth = _fourth(first, second, third, PTX)
+            fourth = fourth_plane(first, second, third, PTX)
         planes = first, second, third, fourth
         for plane in tl.static_range(4):
             total = tl.dot(planes[plane], tl.load(right + plane * COLS * PLANE), total, out_dtype=tl.int32)
@@ -68,24 +60,7 @@ def coded_product(
     return total
 
 
-@triton.jit
-def bracket(
-    total: tl.tensor,
-    entry_facts: tl.tensor,
-    entry_stride: tl.tensor,
-    row_facts: tl.tensor,
-    row_stride: tl.tensor,
-) -> tuple[tl.tensor, tl.tensor]:
-    """The coded `[entries, rows]` products, and how far the exact ones can be from them."""
-    middle = total * tl.load(entry_facts + entry_stride * STEP) * tl.load(row_facts + row_stride * STEP)
-    middle += tl.load(entry_facts + entry_stride * SHIFT) + tl.load(row_facts + row_stride * SHIFT)
-    radius = tl.load(entry_facts + entry_stride * ERROR) * tl.load(row_facts + row_stride * SIZE)
-    radius += tl.load(entry_facts + entry_stride * SIZE) * tl.load(row_facts + row_stride * ERROR)
-    radius += tl.load(entry_facts + entry_stride * RAW) * tl.load(row_facts + row_stride * RAW)
-    return middle, radius
-
-
-@kernel("rows", "vocab", "blocks", "units", "suppress_stride")
+@kernel("rows", "vocab", "units", "suppress_stride")
 def _screen(
     codes: tl.tensor,
     facts: tl.tensor,
@@ -93,7 +68,6 @@ def _screen(
     hidden_facts: tl.tensor,
     rows: tl.tensor,
     vocab: tl.tensor,
-    blocks: tl.tensor,
     units: tl.tensor,
     margin: tl.tensor,
     bias: tl.tensor,
@@ -111,14 +85,27 @@ def _screen(
     DEPTH: tl.constexpr,
     PTX: tl.constexpr,
 ) -> None:
-    tile, block, tiles = tl.program_id(0) // blocks, tl.program_id(0) % blocks, tl.cdiv(vocab, TILE)
-    total = coded_product(codes, hidden_codes, tile, block, units, PLANES, BLOCK * DEPTH, PTX).to(tl.float32)
+    tile, tiles = tl.program_id(0), tl.num_programs(0)
+    total = _coded_product(codes, hidden_codes, tile, units, PLANES, BLOCK * DEPTH, PTX).to(tl.float32)
     if DEPTH == 2:
         coarse, fine = tl.split(tl.reshape(total, (TILE, BLOCK, 2)))
         total = coarse + fine * (1 / FINE)
-    lane, slot = tl.arange(0, TILE)[:, None], block * BLOCK + tl.arange(0, BLOCK)
+    lane, slot = tl.arange(0, TILE)[:, None], tl.arange(0, BLOCK)
     entry, row = tile * TILE + lane, tl.minimum(slot, rows - 1).to(tl.int64)[None, :]
-    middle, radius = bracket(total, facts + entry, tiles * TILE, hidden_facts + row, blocks * BLOCK)
+    own, padded = facts + entry, tiles * TILE
+    middle = coded_value(
+        total,
+        facts + tile * TILE + tl.arange(0, TILE),
+        padded,
+        hidden_facts + tl.minimum(slot, rows - 1),
+        BLOCK,
+    )
+    error, size, raw = (
+        tl.load(own + padded * ERROR),
+        tl.load(own + padded * SIZE),
+        tl.load(own + padded * RAW),
+    )
+    radius = radius_of(error, size, raw, hidden_facts + row, BLOCK)
     radius = tl.where(scale < 0, -radius, radius)
 
     real = tl.minimum(entry, vocab - 1)
@@ -132,11 +119,9 @@ def _screen(
     guess = penalized(guess, row, real, vocab, suppress, suppress_stride, seen, penalty)
     upper = tl.where(entry < vocab, upper, NOTHING)
     guess = tl.where((entry < vocab) & (guess > LOWEST) & (guess < -LOWEST), guess, LOWEST)
-    # The best guess carries its lane in its last bits.
-    guess = ((guess.to(tl.int32, bitcast=True) & -TILE) | lane).to(tl.float32, bitcast=True)
     tl.store(uppers + row * tiles * TILE + entry, upper, slot[None, :] < rows)
     tl.store(tops + slot * tiles + tile, tl.max(upper, 0), slot < rows)
-    tl.store(likely + slot * tiles + tile, tl.max(guess, 0), slot < rows)
+    tl.store(likely + slot * tiles + tile, tl.max(with_lane(guess, lane), 0), slot < rows)
 
 
 def screen(
@@ -148,10 +133,10 @@ def screen(
     tops: Tensor,
     likely: Tensor,
 ) -> None:
-    (rows, tiles), blocks = tops.shape, len(coded.codes)
+    rows, tiles = tops.shape
     warps, stages = SCREEN[coded.block]
     stage_bytes = PLANE.value * (packed.planes * TILE.value + 4 * coded.block * coded.depth)
-    _screen[(tiles * blocks,)](
+    _screen[(tiles,)](
         *(
             packed.codes,
             packed.facts,
@@ -159,7 +144,6 @@ def screen(
             coded.facts,
             rows,
             head.vocab,
-            blocks,
             packed.codes.shape[1],
         ),
         *(min(1.0, _SIGMAS / head.dim**0.5), head.bias, head.scale, head.softcap, *penalties.arguments()),

@@ -1,0 +1,43 @@
+"""How wide a packed head's copy should be. Counts decide, never a clock."""
+
+import torch
+from torch import Tensor
+
+from logitless.head import Head
+from logitless.sampling import layout
+from logitless.sampling.selftest import weight_obstacle
+
+_LEAST_WORTH_PACKING = 2**27  # bytes; a smaller head is read in less time than the screen's launches take
+_MANY_ROWS = 32
+_TRIED_ROWS = 64
+_USUAL_TOP_K = 50
+_RADIUS = {6: 0.04, 8: 0.011}  # typical, as a share of the product of the operands' norms
+_RESCORING = 1.4  # an entry's cost when it is rescored, against its share of a full pass
+_OVERHEAD = 0.1
+
+
+def default_bits(weight: Tensor, bits: int | None, rows: int = 1) -> int:
+    if bits not in (None, 6, 8, 16):
+        raise ValueError(f"bits must be 6, 8, 16 or None, not {bits!r}")
+    if weight_obstacle(weight):
+        return 16
+    return bits or (16 if weight.nbytes < _LEAST_WORTH_PACKING else 6 if rows <= _MANY_ROWS else 8)
+
+
+def cheapest_bits(head: Head, like: Tensor, rows: int) -> int:
+    """The width that reads least for `rows` of these hidden states at a time, with the usual top-k."""
+    centre, gain, hidden_centre, hidden_gain = layout.frame_for(head.weight, like)
+    tried = like[torch.linspace(0, len(like) - 1, _TRIED_ROWS, device=like.device).long()]
+    with torch.autocast(like.device.type, enabled=False):
+        products = head._replace(scale=1.0, softcap=None).logits(tried) * (-1 if head.scale < 0 else 1)
+    stride = layout.survey_stride(head.weight)
+    gaps = products.topk(min(_USUAL_TOP_K, head.vocab)).values[:, -1:] - products[:, ::stride]
+    norms = ((tried - hidden_centre) * hidden_gain).norm(dim=1)[:, None]
+    gaps /= norms * ((head.weight[::stride] - centre) * gain).norm(dim=1)
+    together = 1 << (min(rows, _TRIED_ROWS) - 1).bit_length()
+    nearest = gaps.view(together, _TRIED_ROWS // together, -1).amin(0)
+    shares = torch.stack([1 - (nearest > radius).float().mean() for radius in _RADIUS.values()]).tolist()
+    costs = {
+        bits: bits / 16 + _RESCORING * share + _OVERHEAD for bits, share in zip(_RADIUS, shares, strict=True)
+    }
+    return min((cost, bits) for bits, cost in (costs | {16: 1.0}).items())[1]

@@ -1,0 +1,49 @@
+"""The denoising step in PyTorch, and its definition."""
+
+import torch
+from torch import Tensor
+
+from logitless.head import Head, product32
+from logitless.sampling import portable, reference
+from logitless.sampling.denoising.result import Denoised
+from logitless.sampling.options import COLDEST, Options
+
+_ELEMENTS = 2**23  # logits held at a time
+
+
+def defined(head: Head, hidden: Tensor, options: Options, dtype: torch.dtype = torch.float64) -> Denoised:
+    """In a 16-bit `dtype` this rounds as stock does: the head's product, and the probabilities."""
+    wide = torch.promote_types(dtype, torch.float32)
+    logits = reference.logits(head, hidden, dtype, wide)
+    drawn = reference.draw(logits, options, wide)
+    assert drawn.entropy is not None
+    probabilities = _probabilities(logits, options.by_row(len(hidden), hidden.device).temperature)
+    return Denoised(
+        drawn.tokens, drawn.argmax, drawn.entropy, probabilities.to(dtype) @ head.weight.to(dtype)
+    )
+
+
+def denoise(head: Head, hidden: Tensor, options: Options) -> Denoised:
+    out, height = Denoised.unwritten(hidden), max(1, _ELEMENTS // head.vocab)
+    by_row = options.by_row(len(hidden), hidden.device)
+    for start in range(0, len(hidden), height):
+        span = slice(start, start + height)
+        own = options._replace(
+            temperature=by_row.temperature[span], seed=by_row.seed[span], step=by_row.step[span]
+        )
+        logits = portable.logits(head, hidden[span])
+        drawn = portable.draw(logits, own, True)
+        assert drawn.entropy is not None
+        out.tokens[span], out.argmax[span], out.entropy[span] = drawn.tokens, drawn.argmax, drawn.entropy
+        # Float16 would lose faint probabilities. Only CUDA has room above for the lifted sums.
+        lift = 2**14 if hidden.is_cuda else 1
+        lifted = _probabilities(logits, own.temperature).mul_(lift).to(hidden.dtype)
+        with torch.autocast(hidden.device.type, enabled=False):
+            soft = product32(lifted, head.weight) / lift
+        out.soft_embeddings[span] = soft.where(drawn.ok[:, None], torch.nan)
+    return out
+
+
+def _probabilities(logits: Tensor, temperature: Tensor) -> Tensor:
+    divisor = temperature.where(temperature > 0, 1).clamp(min=COLDEST)[:, None]
+    return (logits - logits.amax(1, keepdim=True)).div_(divisor).softmax(1)

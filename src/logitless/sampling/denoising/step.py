@@ -1,0 +1,101 @@
+"""`denoise`, and the choice of its route."""
+
+import torch
+from torch import Tensor
+
+from logitless.head import Head, checked_head
+from logitless.kernels.support import on_device
+from logitless.sampling.denoising import portable
+from logitless.sampling.denoising.result import Denoised
+from logitless.sampling.denoising.selftest import obstacle
+from logitless.sampling.layout import Codes
+from logitless.sampling.operations import contiguous, contiguous_options
+from logitless.sampling.options import Options, Real, Whole, checked_options
+from logitless.sampling.packed_head import PackedHead
+
+METHODS = ("auto", "dense", "screened")
+
+
+def denoise(
+    hidden: Tensor,
+    weight: Tensor | PackedHead,
+    *,
+    temperature: Real,
+    seed: Whole | None = None,
+    step: Whole = 0,
+    bias: Tensor | None = None,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    method: str = "auto",
+) -> Denoised:
+    """One step of a diffusion model's head, for `[..., dim]` hidden states. No gradient, and no host sync.
+
+    Args:
+        weight: `[vocab, dim]`, or a `PackedHead`, which brings its own bias, scale and cap.
+        temperature: A number, one value a sequence, or one a position. `seed` and `step` are as in `sample`.
+        method: "screened" needs a `PackedHead`. It finishes exactly the entries that could be drawn and a
+            weighted sample of the rest, all of them where its error budget calls for that. "auto" screens
+            whenever it is given a bfloat16 head's low-bit copy.
+
+    Returns:
+        `(tokens, argmax, entropy, soft_embeddings)`: the draw and the argmax that `sample` gives from the
+        float32 logits, the float32 entropy in nats, and `softmax(logits / temperature) @ weight`. A row with
+        NaN or +inf has NaN for the last two.
+    """
+    if method not in METHODS:
+        raise ValueError(f"method must be one of {METHODS}, not {method!r}")
+    packed = None
+    if isinstance(weight, PackedHead):
+        head, rows = weight.head, weight.rows_of(hidden)
+        if (
+            (bias is not None and not (head.bias is not None and bias.is_set_to(head.bias)))
+            or logit_scale not in (1, head.scale)
+            or softcap not in (None, head.softcap)
+        ):
+            raise ValueError(
+                "give bias, logit_scale and softcap to the PackedHead, whose own differ from these"
+            )
+        # Stock float16 is more accurate than the screen's budgets.
+        if method == "screened" or (method == "auto" and rows.dtype == torch.bfloat16):
+            packed = weight.current_codes()
+    elif method == "screened":
+        raise ValueError('method="screened" needs a PackedHead in place of weight')
+    else:
+        rows, head = checked_head(hidden, weight, bias, logit_scale, softcap)
+        head = head._replace(weight=head.weight.detach(), bias=None if bias is None else bias.detach())
+        rows = rows.detach().reshape(-1, head.dim).contiguous()
+    shape = hidden.shape[:-1]
+    options = checked_options(shape, hidden.device, temperature, 0, 1.0, 0.0, seed, step)
+    if torch.compiler.is_compiling():
+        result = _op(rows, *head[:4], list(packed or ()), list(options.by_row(len(rows), rows.device)))
+    else:
+        result = _routed(head, packed, rows, options)
+    return Denoised._make(x.view(shape + x.shape[1:]) for x in result)
+
+
+def _routed(head: Head, packed: Codes | None, hidden: Tensor, options: Options) -> Denoised:
+    if len(hidden) == 0 or obstacle(head, 16 if packed is None else 2 * packed.planes):
+        return portable.denoise(head, hidden, options)
+    from logitless.sampling.denoising import engine
+
+    with on_device(hidden.device), torch.autocast(hidden.device.type, enabled=False):
+        return engine.denoise(contiguous(head), packed, hidden, options)
+
+
+@torch.library.custom_op("logitless::denoise", mutates_args=())
+def _op(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    scale: float,
+    softcap: float | None,
+    packed: list[Tensor],
+    options: list[Tensor],
+) -> list[Tensor]:
+    unfiltered = contiguous_options(options)._replace(top_k=0, top_p=1.0, min_p=0.0)
+    return list(
+        _routed(Head(weight, bias, scale, softcap), Codes(*packed) if packed else None, hidden, unfiltered)
+    )
+
+
+_op.register_fake(lambda hidden, *_: list(Denoised.unwritten(hidden)))
