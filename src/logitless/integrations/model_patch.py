@@ -33,6 +33,7 @@ class ModelPatch:
     active: bool = True
     fuses_loss: bool = False
     routes_generate: bool = False
+    denoises: bool = False
     kept: Kept = field(default_factory=Kept)
     expected: Tail | None = None
     replaced_forward: Callable[..., Any] | None = None
@@ -177,6 +178,10 @@ class _RoutedGenerate(_ModelCallable):
         patch = vars(model).get(_ATTRIBUTE)
         if patch is None or not (patch.active and patch.routes_generate):
             return self._stock(model, *args, **kwargs)
+        if patch.denoises:
+            from logitless.integrations.diffusion import route
+
+            return route.generate(model, patch.bitwise, patch.report, args, kwargs)
         return generate(model, patch.kept, patch.report, args, kwargs)
 
 

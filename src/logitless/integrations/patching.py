@@ -53,7 +53,9 @@ def patch(
             )
         return existing.report
     planned = ModelPatch(Report(type(core).__name__), bitwise)
-    if bitwise:
+    if _examine_diffusion(core, planned):
+        planned.denoises = True
+    elif bitwise:
         planned.report.leave_stock("loss", "bitwise=True keeps the stock loss")
         planned.report.leave_stock("generate", "bitwise=True keeps stock's cache, logits and draws")
     else:
@@ -84,6 +86,8 @@ def can_patch(model: nn.Module) -> Report:
     if core is None:
         return _foreign_report(model)
     report = Report(type(core).__name__)
+    if _examine_diffusion(core, ModelPatch(report)):
+        return report
     _examine(core, ModelPatch(report))
     _examine_generate(core, report)
     if report and (weight := core.get_output_embeddings().weight).is_cuda:
@@ -124,6 +128,18 @@ def _examine_generate(core: nn.Module, report: Report) -> bool:
     lasting = "the model's generate has been replaced" if generate_replaced(core) else class_obstacle(core)
     report.decide_generate(lasting or model_obstacle(core))
     return lasting is None
+
+
+def _examine_diffusion(core: nn.Module, planned: "ModelPatch") -> bool:
+    """Whether this is a diffusion model. If so, fill in `planned`."""
+    from logitless.integrations.diffusion.obstacles import is_diffusion_gemma
+
+    if not is_diffusion_gemma(core):
+        return False
+    from logitless.integrations.diffusion.route import examine
+
+    planned.routes_generate = examine(core, planned.report, planned.bitwise)
+    return True
 
 
 def transformers_model(model: nn.Module) -> Any:

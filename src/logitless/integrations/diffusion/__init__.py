@@ -1,0 +1,1 @@
+"""transformers' DiffusionGemma: its own `generate` loop, around our denoising step."""
