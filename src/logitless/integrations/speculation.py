@@ -111,7 +111,8 @@ def _speculator(plan: Plan, kept: Kept, drafting: Drafting, batch: int) -> Specu
         return idle
     del idle  # before the next one is allocated
     make_body = plan.body_maker(batch, graph=True, taps=drafting.drafter.config.target_layer_ids)
-    return Speculator(make_body, plan.head(), drafting, batch=batch, graph=True)
+    head = plan.head(rows=batch * drafting.drafter.config.block_size)
+    return Speculator(make_body, head, drafting, batch=batch, graph=True)
 
 
 def _prepared(engine: Speculator, request: Request, prompts: Prompts) -> Speculator:

@@ -52,15 +52,16 @@ class Plan:
 
         return make
 
-    def head(self, bits: int | None = None) -> PackedHead:
+    def head(self, bits: int | None = None, rows: int = 1) -> PackedHead:
         """Without a packed copy, if there is no memory to spare for one."""
         layer, tail = head_layers(self.model)[-1], self.layout.tail
         weight = layer.weight.detach()[: tail.width]
         bias: Tensor | None = None if layer.bias is None else layer.bias.detach()[: tail.width]
-        short = bits is None and 2 * PackedHead.extra_bytes(weight) > free_bytes(self.device)
+        short = bits is None and 2 * PackedHead.extra_bytes(weight, rows=rows) > free_bytes(self.device)
         self.notes["packed head"] = "there is too little free memory" if short else None
+        bits = 16 if short else bits
         return PackedHead(
-            weight, bits=16 if short else bits, bias=bias, logit_scale=tail.logit_scale, softcap=tail.softcap
+            weight, bits=bits, bias=bias, logit_scale=tail.logit_scale, softcap=tail.softcap, rows=rows
         )
 
 
