@@ -77,7 +77,7 @@ def _appraise(
     TILES: tl.constexpr,
     PTX: tl.constexpr,
 ) -> None:
-    """A cell's first fact becomes its best's lead over what a proof needs, and its second a log-probability."""
+    """Overwrites a cell's facts with its best's lead over what a proof needs, and a log-probability."""
     row, tile, tiles = tl.program_id(0), tl.arange(0, TILES), tl.cdiv(vocab, TILE)
     cell, live, hidden = cells + row * tiles + tile, tile < tiles, hidden + row * dim
     best, mass = tl.load(cell, live, LOWEST), tl.load(cell + rows * tiles, live, 0.0)
