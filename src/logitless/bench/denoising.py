@@ -18,7 +18,7 @@ from logitless.verify.rule import relative_error
 
 Runs = dict[str, Callable[[], Any]]
 _PRODUCTS, _READING = "two bare products", "reading the logits once"
-_JUDGED_ROWS = 256
+_JUDGED_ROWS, _SLICE = 256, 2**15
 
 
 class Row(NamedTuple):
@@ -56,7 +56,7 @@ def from_logits(
     head: Sample, softcap: float | None, temperature: float, peers: Container[str], seconds: float
 ) -> list[Row]:
     logits = _capped(head.hidden, head.weight, head.bias, softcap)
-    truth = Categorical(logits=logits[:_JUDGED_ROWS].double() / temperature).entropy()
+    truth = torch.special.entr((logits[:_JUDGED_ROWS].double() / temperature).softmax(1)).sum(1)
     operands = logits, torch.tensor(temperature, device=logits.device)
     ours = {"sample with stats": partial(sample, logits, temperature=temperature, seed=0, stats=True)}
     runs: Runs = {**ours, _READING: partial(logits.amax, 1)}
@@ -141,9 +141,13 @@ def _chosen(
 
 
 def _truth(head: Sample, softcap: float | None, temperature: float) -> tuple[Tensor, Tensor]:
-    hidden, weight, _, bias = head.to(head.weight.device, torch.float32)
-    spread = Categorical(logits=_capped(hidden[:_JUDGED_ROWS], weight, bias, softcap).double() / temperature)
-    return spread.entropy(), spread.probs.float() @ weight
+    """Float32 products, a slice of the vocabulary at a time."""
+    hidden, slices = head.hidden[:_JUDGED_ROWS].float(), head.weight.split(_SLICE)
+    biases = [None] * len(slices) if head.bias is None else head.bias.float().split(_SLICE)
+    logits = [_capped(hidden, rows.float(), bias, softcap) for rows, bias in zip(slices, biases, strict=True)]
+    probs = torch.cat(logits, 1).double().div_(temperature).softmax(1)
+    parts = [own.float() @ rows.float() for own, rows in zip(probs.split(_SLICE, 1), slices, strict=True)]
+    return torch.special.entr(probs).sum(1), torch.stack(parts).sum(0)
 
 
 def _errors(found: Any, entropy: Tensor, embeddings: Tensor | None) -> tuple[float, float | None]:
