@@ -169,9 +169,8 @@ def test_a_scheduler_and_groups_set_both_rates():
 
 
 def test_the_default_rate_follows_the_width():
-    rates = [
-        CounterOptimizer(CounterLinear(n, 2).named_parameters()).param_groups[0]["lr"] for n in (144, 576)
-    ]
+    layers = CounterLinear(144, 2), CounterLinear(576, 2)
+    rates = [CounterOptimizer(layer.named_parameters()).param_groups[0]["lr"] for layer in layers]
     assert rates == pytest.approx([0.01, 0.005])
 
 

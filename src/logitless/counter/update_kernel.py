@@ -144,7 +144,6 @@ def _update(
     LANES: tl.constexpr,
     PASSES: tl.constexpr,
     PTX: tl.constexpr,
-    REMAT: tl.constexpr,
 ) -> None:
     thread = tl.arange(0, ROWS * LANES)
     row, lane = (tl.program_id(0) * ROWS + thread // LANES).to(tl.int64), thread % LANES
@@ -192,18 +191,15 @@ def _update(
     tl.store(moments + row, moment, live & (lane == 0))
     tl.store(steps + row, count + 1, live & (lane == 0))
 
+    # A zero that the compiler cannot see makes it decode again, which frees half of the registers.
+    zero = (count >> 31).to(tl.uint32) if PASSES > 2 else 0
     for turn in tl.static_range(PASSES):
         chunk = turn * LANES + lane
         written: tl.tuple = ()
         for j in tl.static_range(4):
             bits, packed = scramble(key + (4 * chunk + j).to(tl.uint32)), (3.0 * TICKS - 2) * 0o1010101
             for place in tl.static_range(4):
-                value, counter = _decode(
-                    groups[4 * turn + j] + (count >> 31).to(tl.uint32) if REMAT else groups[4 * turn + j],
-                    place,
-                    TICKS,
-                    PTX,
-                )
+                value, counter = _decode(groups[4 * turn + j] + zero, place, TICKS, PTX)
                 exact = counter * rescale - gradients[16 * turn + 4 * j + place].to(tl.float32) * rate
                 packed += _encode(value, exact, bits, TICKS, PTX) * 64.0**place
                 bits *= _MULTIPLIER
@@ -212,23 +208,22 @@ def _update(
 
 
 @cache
-def layout(width: int, threads: int = 32, passes: int = 3) -> dict[str, int]:
-    """The fewest threads that hold a row in a few chunks each, and as many rows as fill a program."""
+def _layout(width: int) -> dict[str, int]:
+    """The fewest threads that hold a row in three chunks each, and as many rows as fill a warp."""
     chunks = ceil_div(width, CHUNK)
-    lanes = min(triton.next_power_of_2(max(ceil_div(chunks, passes), min(chunks, 8))), 512)
-    threads = max(threads, lanes)
+    lanes = min(triton.next_power_of_2(max(ceil_div(chunks, 3), min(chunks, 8))), 512)
+    threads = max(32, lanes)
     return {
         "ROWS": threads // lanes,
         "LANES": lanes,
         "PASSES": ceil_div(chunks, lanes),
         "num_warps": threads // 32,
-        "REMAT": 0,
     }
 
 
 def update(state: State, gradient: Tensor, rule: Rule, skip: Tensor | None, faults: Tensor) -> None:
     gradient = gradient.flatten(0, -2)
-    (rows, width), shape = gradient.shape, layout(state.width)
+    (rows, width), shape = gradient.shape, _layout(state.width)
     # An absent tensor is a flag and an unread pointer, so that the one build that was tested serves all.
     lr = (rule.lr.float(), 1, 0.0) if isinstance(rule.lr, Tensor) else (state.scale, 0, float(rule.lr))
     skipping = (state.scale, 0) if skip is None else (skip.float(), 1)
