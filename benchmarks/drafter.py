@@ -7,6 +7,7 @@ texts that repeat least is reported apart.
 import argparse
 import statistics
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -93,8 +94,12 @@ def main(argv: list[str] | None = None) -> None:
         calls: dict[str | None, list[Call]] = {name: [] for name in models}
         for seed, prompt in enumerate(prompts):
             for name, model in models.items():
-                for _ in range(1 if seed else 3):  # the first two calls compile and record
-                    call = decode(model, prompt, seed, args.new_tokens, temperature)
+                run = partial(decode, model, prompt, seed, args.new_tokens, temperature)
+                call = run()
+                # First calls compile and record, and so does the first to drop its drafter.
+                if all(earlier.dropped != call.dropped for earlier in calls[name]):
+                    run()
+                    call = run()
                 calls[name].append(call)
         order = sorted(range(args.prompts), key=lambda index: -calls[None][index].distinct)
         rows = []

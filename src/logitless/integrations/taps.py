@@ -65,6 +65,9 @@ class TappedModel:
         return self._model(tokens, use_cache=False).logits.argmax(2)
 
     def continued(self, prompts: Tensor, count: int, temperature: float) -> Texts:
+        from logitless.integrations.patching import patch
+
+        patch(self._model)
         sampling = {"temperature": temperature, "top_k": 0, "top_p": 1.0} if temperature else {}
         tokens = self._model.generate(
             prompts,

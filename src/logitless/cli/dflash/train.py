@@ -17,7 +17,6 @@ from logitless.dflash import DrafterConfig
 from logitless.dflash.storage import CONFIG_NAME, WEIGHTS_NAME
 from logitless.dflash.target import Model, Target, Texts
 from logitless.dflash.training import STATE_NAME, Recipe, Training, spread_taps
-from logitless.integrations import patch
 from logitless.integrations.taps import TappedModel
 
 _REPORT_EVERY = 20  # steps. Reading a loss waits for the device.
@@ -70,9 +69,8 @@ def run(args: argparse.Namespace) -> int:
     recipe = Recipe(**{field.name: given[field.name] for field in fields(Recipe)})
     tokenizer = load_tokenizer(args.target)
     prompts = prompts_from(text, tokenizer, args.sequences, args.prompt_tokens, args.seed)
-    loaded = load_model(args.target, torch.float32 if device.type == "cpu" else torch.bfloat16, device)
-    patch(loaded)  # for `generate`
-    model = TappedModel(loaded)
+    dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
+    model = TappedModel(load_model(args.target, dtype, device))
     config = _config(args, model.target, tokenizer)
     try:
         if args.resume:
