@@ -59,6 +59,18 @@ def test_eager_captured_and_replayed_steps_agree_with_or_without_logits(dtype, o
     assert options or not any(64 <= token < 128 for row in tokens_of(eager) for token in row)
 
 
+@pytest.mark.parametrize("options", [{}, SAMPLING], ids=["greedy", "sampled"])
+def test_a_packed_head_gives_the_full_heads_tokens_as_its_weights_change(kernels, options):
+    model, inputs = decoding("olmo2", torch.bfloat16), prompts([4, 2])
+    packed, full = (Decoder(model, bits=bits, **options) for bits in (6, 16))
+    texts = []
+    for _ in range(2):
+        texts.append(tokens_of(decode(packed, inputs, steps=2)))
+        assert texts[-1] == tokens_of(decode(full, inputs, steps=2))
+        model.lm_head.weight.data.copy_(model.lm_head.weight.flip(0))  # no version counter sees this
+    assert packed._engine.head.bits == 6 and texts[0] != texts[1]
+
+
 def test_a_draw_is_samples_with_the_tokens_position_as_its_step():
     inputs = prompts()
     steps = decode(Decoder(decoding(), **SAMPLING), inputs, return_logits=True)
@@ -100,9 +112,10 @@ def test_ids_that_pad_the_head_can_be_excluded():
     assert max(map(max, tokens_of(decode(decoder)))) < 20
 
 
-def test_a_sequence_with_nan_is_marked_and_spoils_neither_its_neighbours_nor_the_next_batch():
-    model, inputs = decoding(), prompts()
-    decoder = Decoder(model, suppress=[120])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_sequence_with_nan_is_marked_and_spoils_neither_its_neighbours_nor_the_next_batch(dtype):
+    model, inputs = decoding(dtype=dtype), prompts()
+    decoder = Decoder(model, suppress=[120], bits=6)
     clean = tokens_of(decode(decoder, inputs))
     with torch.no_grad():
         model.model.embed_tokens.weight[120] = torch.nan

@@ -55,15 +55,6 @@ def test_a_model_changed_between_calls_is_used_as_it_is_now(change):
     assert_served(report, 2)
 
 
-def test_a_packed_head_follows_its_weights():
-    _, patched, report = pair(dtype=torch.bfloat16)
-    before = generate(patched)
-    in_place(patched.lm_head)
-    after = generate(patched)
-    assert torch.equal(after, generate(copy.deepcopy(patched))) and not torch.equal(after, before)
-    assert_served(report, 2)
-
-
 def test_new_prompt_lengths_and_stop_ids_reuse_the_cache_and_the_graph():
     stock, patched, _ = pair()
     generate(patched)

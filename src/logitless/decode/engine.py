@@ -21,6 +21,9 @@ RUNNING, STOPPED, FAILED = range(3)
 BodyMaker = Callable[[int, Body | None], Body]
 """Makes a body of a given capacity, which takes over the cache of the smaller body given, if any."""
 
+HeadMaker = Callable[[Tensor], PackedHead]
+"""Makes a head to suit these typical hidden states."""
+
 _KEPT_GRAPHS = 8
 _TYPICAL = 64  # hidden states of the prompts that the head is packed to suit
 _RESERVED_TOKENS = 1024  # a budget beyond this is often never used, so the cache grows when it is
@@ -38,18 +41,20 @@ class Engine:
     """
 
     body: Body
+    head: PackedHead
 
     def __init__(
         self,
         make_body: BodyMaker,
-        head: PackedHead,
+        make_head: HeadMaker,
         *,
         batch: int,
         vocab: int,
         device: torch.device,
         graph: bool,
     ) -> None:
-        self.make_body, self.head, self.batch, self.vocab, self.device = make_body, head, batch, vocab, device
+        self.make_body, self.make_head = make_body, make_head
+        self.batch, self.vocab, self.device = batch, vocab, device
         self.graph = graph and device.type == "cuda"
         self.graph_obstacle: str | None = None
         self.capacity = 0
@@ -90,10 +95,7 @@ class Engine:
             vars(self).pop("body", None)
             self.body, self.capacity = self.make_body(wanted, None), wanted
         passed = self.body.prefill(tokens, lengths)
-        latest = (
-            lengths[:, None] - 1 - torch.arange(min(rows, 1 + _TYPICAL // self.batch), device=self.device)
-        )
-        self.head.repack(like=passed.hidden.take_along_dim(latest.clamp_(min=0)[..., None], 1).flatten(0, 1))
+        self._pack(passed.hidden, lengths)
         newest = tokens.gather(1, lengths[:, None] - 1)
         torch.stack([lengths - 1, torch.zeros_like(lengths), newest[:, 0]], out=self.state)
         self.seeds.copy_(row_seeds(seed if rules.temperature else 0, self.batch, self.device))
@@ -173,6 +175,16 @@ class Engine:
         except CaptureError as error:
             self.graph, self.graph_obstacle = False, str(error)
         return result
+
+    def _pack(self, hidden: Tensor, lengths: Tensor) -> None:
+        """Suit the head to each prompt's last states. A text's first is like no other, so it is left out."""
+        back = torch.arange(1, 2 + _TYPICAL // self.batch, device=self.device)
+        latest = (lengths[:, None] - back).clamp_(min=1).minimum(lengths[:, None] - 1)
+        typical = hidden.take_along_dim(latest[..., None], 1).flatten(0, 1)
+        if "head" in vars(self):
+            self.head.repack(like=typical)
+        else:
+            self.head = self.make_head(typical)
 
     def _step(self) -> Tensor:
         hidden = self._read()

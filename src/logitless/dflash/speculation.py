@@ -12,7 +12,7 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
-from logitless.decode.engine import LENGTHS, TOKENS, BodyMaker, Engine
+from logitless.decode.engine import LENGTHS, TOKENS, BodyMaker, Engine, HeadMaker
 from logitless.decode.loop import columns
 from logitless.dflash.choice import Chooser
 from logitless.dflash.context import Context, open_context
@@ -22,7 +22,7 @@ from logitless.dflash.speculation_reference import NON_FINITE
 from logitless.dflash.speculation_selftest import round_path
 from logitless.dflash.target import Target
 from logitless.kernels.support import unsupported
-from logitless.sampling import PackedHead, Sampled
+from logitless.sampling import Sampled
 
 _CANDIDATES = 8  # of a drafter without a selector, for the target's noise to choose among
 _LEAST_WORTH_PACKING = 2**26  # bytes of a head
@@ -63,10 +63,10 @@ class Speculator(Engine):
     context: Context
 
     def __init__(
-        self, make_body: BodyMaker, head: PackedHead, drafting: Drafting, *, batch: int, graph: bool
+        self, make_body: BodyMaker, make_head: HeadMaker, drafting: Drafting, *, batch: int, vocab: int
     ) -> None:
-        device, vocab = drafting.drafter.device, head.head.vocab
-        super().__init__(make_body, head, batch=batch, vocab=vocab, device=device, graph=graph)
+        device = drafting.drafter.device
+        super().__init__(make_body, make_head, batch=batch, vocab=vocab, device=device, graph=True)
         self.drafting, self.block_size = drafting, drafting.drafter.config.block_size
         self._path, self._context_capacity = round_path(device), 0
         self._ends, self._first_stops = (torch.zeros_like(self.seeds) for _ in range(2))

@@ -1,5 +1,6 @@
 """A patched model's drafter, and the `generate` calls that it serves."""
 
+from functools import partial
 from os import PathLike
 from typing import Any
 
@@ -111,8 +112,8 @@ def _speculator(plan: Plan, kept: Kept, drafting: Drafting, batch: int) -> Specu
         return idle
     del idle  # before the next one is allocated
     make_body = plan.body_maker(batch, graph=True, taps=drafting.drafter.config.target_layer_ids)
-    head = plan.head(rows=batch * drafting.drafter.config.block_size)
-    return Speculator(make_body, head, drafting, batch=batch, graph=True)
+    make_head = partial(plan.head, rows=batch * drafting.drafter.config.block_size)
+    return Speculator(make_body, make_head, drafting, batch=batch, vocab=plan.vocab)
 
 
 def _prepared(engine: Speculator, request: Request, prompts: Prompts) -> Speculator:

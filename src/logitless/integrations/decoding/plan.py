@@ -1,6 +1,7 @@
 """A model that has passed its trial, and the engines made for it."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -34,10 +35,8 @@ class Plan:
         self.notes: dict[str, str | None] = {}
 
     def engine(self, batch: int, *, graph: bool = True, bits: int | None = None) -> Engine:
-        make_body = self.body_maker(batch, graph=graph)
-        return Engine(
-            make_body, self.head(bits), batch=batch, vocab=self.vocab, device=self.device, graph=graph
-        )
+        make_body, make_head = self.body_maker(batch, graph=graph), partial(self.head, rows=batch, bits=bits)
+        return Engine(make_body, make_head, batch=batch, vocab=self.vocab, device=self.device, graph=graph)
 
     def body_maker(self, batch: int, *, graph: bool, taps: Sequence[int] = ()) -> BodyMaker:
         def make(capacity: int, smaller: Body | None) -> Body:
@@ -52,7 +51,7 @@ class Plan:
 
         return make
 
-    def head(self, bits: int | None = None, rows: int = 1) -> PackedHead:
+    def head(self, like: Tensor, *, rows: int, bits: int | None = None) -> PackedHead:
         """Without a packed copy, if there is no memory to spare for one."""
         layer, tail = head_layers(self.model)[-1], self.layout.tail
         weight = layer.weight.detach()[: tail.width]
@@ -61,7 +60,13 @@ class Plan:
         self.notes["packed head"] = "there is too little free memory" if short else None
         bits = 16 if short else bits
         return PackedHead(
-            weight, bits=bits, bias=bias, logit_scale=tail.logit_scale, softcap=tail.softcap, rows=rows
+            weight,
+            bits=bits,
+            bias=bias,
+            logit_scale=tail.logit_scale,
+            softcap=tail.softcap,
+            like=like,
+            rows=rows,
         )
 
 
