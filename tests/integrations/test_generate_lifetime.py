@@ -103,6 +103,25 @@ def test_device_memory_returns_when_training_resumes():
     assert held > levels[0] == levels[2]
 
 
+@pytest.mark.gpu
+def test_a_graph_is_recorded_when_training_has_left_all_memory_in_the_allocators_cache():
+    stock, patched, report = pair()
+    expected = generate(stock)
+    generate(copy.deepcopy(patched))
+    gc.collect()
+    torch.cuda.empty_cache()
+    left_over = [torch.empty(2**19, dtype=torch.uint8, device=DEVICE) for _ in range(256)]
+    left_over.append(torch.empty(2**27, dtype=torch.uint8, device=DEVICE))
+    del left_over
+    total = torch.cuda.mem_get_info(DEVICE)[1]
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved(DEVICE) + 2**20) / total)
+    try:
+        assert torch.equal(generate(patched), expected)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert_served(report)
+
+
 def test_training_mode_is_served_and_keeps_nothing_unless_dropout_is_on():
     stock, patched, report = pair()
     assert_same_text(stock.train(), patched.train())

@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Hashable
 from importlib.util import find_spec
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from logitless.decode.body import Body, Passed
-from logitless.decode.graphs import CaptureError, capture
+from logitless.decode.graphs import CaptureError, Replay, capture
 from logitless.decode.rules import Rules
 from logitless.decode.sizes import capacity_for
 from logitless.kernels.support import unsupported
@@ -66,8 +65,7 @@ class Engine:
         self._status_after = torch.zeros(vocab, dtype=torch.int64, device=device)
         self._suppressed = torch.zeros(vocab, dtype=torch.bool, device=device)
         self._seen: Tensor | None = None
-        self._graphs: dict[Hashable, Callable[[], Tensor]] = {}
-        self._pool: Any = None
+        self._graphs: dict[Hashable, Replay[Tensor]] = {}
 
     def start(
         self,
@@ -169,9 +167,8 @@ class Engine:
         result = function()
         if len(self._graphs) == _KEPT_GRAPHS:
             del self._graphs[next(iter(self._graphs))]
-        self._pool = self._pool if self._graphs else torch.cuda.graph_pool_handle()
         try:
-            self._graphs[key] = capture(function, self._pool)
+            self._graphs[key] = capture(function, next(iter(self._graphs.values()), None))
         except CaptureError as error:
             self.graph, self.graph_obstacle = False, str(error)
         return result

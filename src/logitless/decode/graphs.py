@@ -1,10 +1,12 @@
 """Recording a function's launches as a CUDA graph."""
 
+import gc
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import cache
 from threading import RLock
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -32,11 +34,33 @@ def decoding_mode(device: torch.device) -> Iterator[None]:
         yield
 
 
-def capture(function: Callable[[], T], pool: Any) -> Callable[[], T]:
-    """Record a function that has run before. Every replay overwrites, and returns, the same result."""
+@dataclass(eq=False)
+class Replay(Generic[T]):
+    """Every call overwrites, and returns, the same result."""
+
+    graph: torch.cuda.CUDAGraph
+    result: T
+
+    def __call__(self) -> T:
+        self.graph.replay()
+        return self.result
+
+
+def capture(function: Callable[[], T], sibling: Replay[Any] | None) -> Replay[T]:
+    """Record a function that has run before. It shares memory with `sibling`, whose result it may spoil."""
+    pool = None if sibling is None else sibling.graph.pool()
+    with suppress(torch.OutOfMemoryError):
+        return _capture(function, pool)
+    torch.cuda.empty_cache()  # while recording, the allocator cannot reclaim what training left in its cache
+    with suppress(torch.OutOfMemoryError):
+        return _capture(function, pool)
+    raise CaptureError("there is too little free memory to record a graph")
+
+
+def _capture(function: Callable[[], T], pool: Any) -> Replay[T]:
     graph = torch.cuda.CUDAGraph()
     # Not `torch.cuda.graph`, which waits for the device and empties the allocator's cache.
-    with RECORDING, torch.cuda.stream(_recording_stream(torch.cuda.current_device())):
+    with RECORDING, _no_collection(), torch.cuda.stream(_recording_stream(torch.cuda.current_device())):
         graph.capture_begin(pool, capture_error_mode="thread_local")
         try:
             with _NoWaiting():
@@ -47,12 +71,19 @@ def capture(function: Callable[[], T], pool: Any) -> Callable[[], T]:
             raise CaptureError(str(error).partition("\n")[0]) from error
         finally:
             graph.capture_end()
+    return Replay(graph, result)
 
-    def replay() -> T:
-        graph.replay()
-        return result
 
-    return replay
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Destroying an old graph would spoil the one being recorded."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 @cache

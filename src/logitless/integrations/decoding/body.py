@@ -1,6 +1,6 @@
 """A `Body` that runs any transformers model's own modules over our cache."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from logitless.decode.body import Body, Passed
-from logitless.decode.graphs import RECORDING, CaptureError, capture
+from logitless.decode.graphs import RECORDING, CaptureError, Replay, capture
 from logitless.decode.sizes import bucket
 from logitless.integrations.adapters import head_layers
 from logitless.integrations.decoding import layout as shapes
@@ -87,8 +87,8 @@ class ModuleBody:
             "batched_mm" if experts == "grouped_mm" and self.keys[0].is_cuda else experts,
         )
         self._graph = graph and attention == GROUPED and self.keys[0].is_cuda
-        self._prefills: dict[int, tuple[Tensor, Callable[[], Passed]] | None] = {}
-        self._pool = torch.cuda.graph_pool_handle() if self._graph else None
+        self._prompts: dict[int, Tensor] = {}  # by width, what its graph reads
+        self._prefills: dict[int, Replay[Passed]] = {}
 
     def prefill(self, tokens: Tensor, lengths: Tensor) -> Passed:
         batch, rows = tokens.shape
@@ -111,18 +111,18 @@ class ModuleBody:
     def _short_prefill(self, tokens: Tensor) -> Passed:
         """Recorded when its width comes up a second time."""
         width = tokens.shape[1]
-        if not self._graph or width not in self._prefills:
-            self._prefills[width] = None
+        read = self._prompts.setdefault(width, tokens)
+        if read is tokens or not self._graph:
             return self._prefill(tokens)
-        if (recorded := self._prefills[width]) is None:
+        if width not in self._prefills:
+            sibling = next(iter(self._prefills.values()), None)
             try:
-                recorded = self._prefills[width] = tokens, capture(partial(self._prefill, tokens), self._pool)
+                self._prefills[width] = capture(partial(self._prefill, read), sibling)
             except CaptureError:
                 self._graph = False
                 return self._prefill(tokens)
-        read, replay = recorded
         read.copy_(tokens)
-        return replay()
+        return self._prefills[width]()
 
     def _prefill(self, tokens: Tensor) -> Passed:
         """Padding comes last, so the model's own causal masks hide it."""
