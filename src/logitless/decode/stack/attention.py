@@ -128,7 +128,7 @@ def write_rows(
     )  # fmt: skip
 
 
-@kernel("rows", "capacity", "window")
+@kernel("rows", "capacity", "window", "early")
 def attend_in_parts(
     queries: tl.tensor,
     query_stride: tl.tensor,
@@ -151,6 +151,7 @@ def attend_in_parts(
     offset: tl.tensor,
     scale: tl.tensor,
     softcap: tl.tensor,
+    early: tl.tensor,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -162,11 +163,11 @@ def attend_in_parts(
     KEYS: tl.constexpr,
     WARPS: tl.constexpr,
     AHEAD: tl.constexpr,
-    EARLY: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """Some queries of one key head, over every `parts`-th tile of its keys."""
-    start_next(OVERLAP and EARLY)
+    if early == 1:
+        start_next(OVERLAP)
     query_tiles = tl.cdiv(rows * GROUP, QUERIES)
     head, first_query = (
         (tl.program_id(0) // query_tiles).to(tl.int64),
@@ -196,7 +197,8 @@ def attend_in_parts(
             size = tl.where((thread == 0) & (part == 0), (end - length) * (8 * PAIRS), 0)
             prefetch(rotation + length * (2 * PAIRS) + thread, size)
     wait_for_inputs(OVERLAP)
-    start_next(OVERLAP and not EARLY)
+    if early == 0:
+        start_next(OVERLAP)
 
     live, channel = row < rows, tl.arange(0, BLOCK)[None, :]
     starts = queries + (sequence * rows + row) * query_stride + query_head * WIDTH
@@ -246,6 +248,8 @@ def attend_in_parts(
         mixed = tl.dot(weights.to(value_tile.dtype), value_tile, mixed * fading[:, None])
         top = new_top
 
+    if early == 2:
+        start_next(OVERLAP)
     slot = ((sequence * rows + row) * (HEADS * GROUP) + query_head) * parts + part
     total = tl.maximum(total, 1e-30)
     mixed *= (1 / total)[:, None]
@@ -342,6 +346,7 @@ def attend(
         *(attention.key_norm or (None, 0.0, 0.0)),
         attention.scale,
         attention.softcap,
+        tile.early,
         **constants,
         GROUP=group,
         CAUSAL=attention.causal,
@@ -350,7 +355,6 @@ def attend(
         KEYS=tile.keys,
         WARPS=tile.warps,
         AHEAD=tile.ahead,
-        EARLY=tile.early,
         num_warps=tile.warps,
         num_stages=tile.stages,
         launch_pdl=constants["OVERLAP"],

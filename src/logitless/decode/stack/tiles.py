@@ -19,8 +19,9 @@ class ProductTile(NamedTuple):
     stages: int
     parts: int = 1  # programs that share one sum
     ahead: int = 0  # bytes of each matrix row that are fetched before the inputs are ready
+    pace: int = 0
     rows: int = 16
-    early: int = 1
+    early: int = 0
 
 
 class AttentionTile(NamedTuple):
@@ -30,7 +31,7 @@ class AttentionTile(NamedTuple):
     stages: int
     parts: int  # programs that share one query's keys
     ahead: int = 4  # tiles of keys that are fetched before the inputs are ready
-    early: int = 1
+    early: int = 0
 
 
 def power_of_two(count: int) -> int:
@@ -47,10 +48,15 @@ def product_tile(
     device: torch.device, rows: int, outputs: int, width: int, bits: int, gated: bool, divisible: bool
 ) -> ProductTile:
     """`divisible` allows partial sums. The order of summation never depends on `rows`."""
-    cols = 32 if outputs >= 4096 and not gated else 16
-    parts = 2 if divisible and width >= 2048 else 1
-    ahead = min(width * bits // 8 // parts, 2**24 // (outputs * parts * (1 + gated))) // 128 * 128
-    return ProductTile(cols, 64, 4, 4, parts, ahead)
+    if bits < 16:
+        return ProductTile(32, 128, 4, 3, 2 if divisible else 1, 512)
+    if width <= 1024 and not divisible:
+        return ProductTile(8 if gated else 16, 256, 4, 3)
+    if outputs * width <= 2**22 and divisible:
+        return ProductTile(32, 128, 4, 3, ceil_div(width, 512))
+    if divisible:
+        return ProductTile(32, 128, 4, 3, 1, 2048)
+    return ProductTile(16, 128, 4, 3, 1, 512 if gated else 2048)
 
 
 @cache
@@ -58,4 +64,4 @@ def attention_tile(device: torch.device, heads: int, head_width: int, capacity: 
     """`heads` counts the key heads of the whole batch."""
     keys = 64 if head_width <= 128 else 32
     parts = max(1, min(ceil_div(capacity, keys), 32, tiles_for(device).multiprocessors // heads))
-    return AttentionTile(16, keys, 4, 2, parts)
+    return AttentionTile(16, keys, 4, 3, parts)
