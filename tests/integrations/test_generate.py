@@ -102,6 +102,11 @@ def test_random_prompts_with_random_options(both, seed):
     assert_same_text(*both, inputs, **{k: v for n in chance.sample(names, 3) for k, v in OPTIONS[n].items()})
 
 
+def test_no_prompt_at_all_and_int32_ids(both):
+    assert_same_text(*both, {"inputs": None})
+    assert_same_text(*both, {name: value.int() for name, value in prompts().items()}, min_new_tokens=3)
+
+
 def test_positional_prompts_without_a_mask(both):
     ids = prompts()["input_ids"]
     expected, actual = (model.generate(ids, hf.GenerationConfig(max_new_tokens=5)) for model in both)

@@ -6,7 +6,8 @@ import pytest
 import torch
 from integrations.generating import assert_same_text, assert_served, decoding, generate, pair, prompts
 from machine import DEVICE
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 import logitless
 
@@ -105,6 +106,22 @@ def test_only_a_norm_that_is_seen_to_be_plain_is_fused(centred):
     torch.testing.assert_close(actual.logits, expected.logits, rtol=0, atol=2e-4)
     assert_served(report)
     assert ("forward" in vars(patched._logitless.kept._engine.body._twin.model.norm)) != centred
+
+
+@pytest.mark.parametrize("name", ["like_flash", "custom"])
+def test_flash_attention_reads_only_the_prompts_and_an_unknown_one_runs_stock(name):
+    rows = set()
+
+    def attend(module, query, key, value, mask, **kwargs):
+        assert mask is None
+        rows.add(query.shape[2])
+        return sdpa_attention_forward(module, query, key, value, None, **kwargs)
+
+    AttentionInterface.register(name, attend)
+    stock, patched, report = pair(**GROUPED)
+    patched.config._attn_implementation = name
+    assert_same_text(stock, patched, prompts([7, 7]))
+    assert (1 in rows) == (name == "custom") == bool(report.stock_generations)
 
 
 def test_a_model_that_ignores_its_positions_fails_the_trial():

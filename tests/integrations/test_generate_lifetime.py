@@ -221,6 +221,24 @@ def test_a_sharded_model_runs_stock(mesh):
     assert ["sharded" in why for why in report.stock_generations.elements()] == [True]
 
 
+def test_an_offloaded_model_runs_stock():
+    accelerate = pytest.importorskip("accelerate")
+    stock, patched, report = pair()
+    accelerate.cpu_offload(patched, DEVICE)
+    assert_same_text(stock, patched)
+    assert report.stock_generations.total() == 1
+    with pytest.raises(ValueError, match="cannot be decoded"):
+        logitless.Decoder(patched)
+
+
+def test_counter_layers_run_stock():
+    model = decoding()
+    logitless.counter.convert(model)
+    expected, report = generate(model), logitless.patch(model)
+    assert torch.equal(generate(model), expected)
+    assert report.stock_generations == {"the model has counter layers": 1}
+
+
 def hooked(model):
     model.model.layers[0].register_forward_hook(lambda module, inputs, output: output * 3)
 

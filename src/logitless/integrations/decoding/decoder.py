@@ -132,8 +132,7 @@ class Decoder:
 
         self._engine = None
         try:
-            with decoding_mode(self._model.device):
-                self._plan = plan = Plan(self._model)
+            self._plan = plan = Plan(self._model)
         except Unservable as reason:
             raise ValueError(
                 f"{type(self._model).__name__} cannot be decoded by logitless: {reason}"

@@ -34,7 +34,7 @@ def autocast_dtype(model: Any) -> torch.dtype | None:
     accelerate = sys.modules.get("accelerate.state")
     if "_original_forward" in vars(model) and accelerate and accelerate.is_initialized():
         dtype = _MIXED_PRECISIONS.get(accelerate.AcceleratorState().mixed_precision)
-    elif torch.is_autocast_enabled(device):
+    elif torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
         dtype = torch.get_autocast_dtype(device)
     return None if all(weight.dtype is dtype for weight in head_layers(model)[-1].parameters()) else dtype
 

@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 from transformers import GenerationMixin
 
+from logitless.counter.matrix import CounterMatrix
 from logitless.integrations.adapters import head_layers, is_lora
 from logitless.integrations.decoding.layout import unknown_kinds
 from logitless.integrations.model_patch import stock_forward
@@ -73,12 +74,19 @@ def _cache_obstacle(model: Any) -> str | None:
         return "its cache cannot be static"
     if "position_ids" not in inspect.signature(type(model).forward).parameters:
         return "the model takes no position_ids"
+    attention = model.config.get_text_config(decoder=True)._attn_implementation or "eager"
+    if attention not in ("eager", "sdpa", "flex_attention") and (
+        "flash" not in attention or "|" in attention
+    ):
+        return f"its attention is {attention}, which we cannot give a static cache's masks"
     return None
 
 
 def _module_obstacle(module: nn.Module, name: str, outermost: bool) -> str | None:
     if scheme := sharding_scheme(module):
         return f"the model is sharded ({scheme})"
+    if isinstance(module, CounterMatrix):  # it is bound to its module, and so can have no twin
+        return "the model has counter layers"
     if hasattr(module, "_hf_hook"):
         return "accelerate offloads or dispatches the model (device_map)"
     hooks = chain(module._forward_hooks.values(), module._forward_pre_hooks.values())

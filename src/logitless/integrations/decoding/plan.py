@@ -9,6 +9,7 @@ from torch import Tensor
 
 from logitless.decode.body import Body
 from logitless.decode.engine import BodyMaker, Engine
+from logitless.decode.graphs import decoding_mode
 from logitless.integrations.adapters import head_layers
 from logitless.integrations.decoding.body import ModuleBody
 from logitless.integrations.decoding.layout import fixed_rotary_span, learned_positions
@@ -19,7 +20,7 @@ from logitless.sampling import PackedHead
 
 
 class Plan:
-    """Valid while the model's `Fingerprint` holds. Use in `decoding_mode`. Raises `Unservable`.
+    """Valid while the model's `Fingerprint` holds. Make engines in `decoding_mode`. Raises `Unservable`.
 
     Attributes:
         notes: Each faster part that the last engine went without, with the reason.
@@ -29,7 +30,8 @@ class Plan:
         if obstacle := model_obstacle(model):
             raise Unservable(obstacle)
         self.model, self.device = model, model.device
-        self.layout = learn_layout(model, autocast)
+        with decoding_mode(self.device):
+            self.layout = learn_layout(model, autocast)
         self.vocab = self.layout.tail.width
         self.rotary_span, self.positions = fixed_rotary_span(model), learned_positions(model)
         self.notes: dict[str, str | None] = {}

@@ -27,6 +27,6 @@ def unpadded(input_ids: Tensor, attention_mask: Tensor | None, vocab: int, devic
     if ((ids < 0) | (ids >= vocab))[real].any():
         raise ValueError(f"input_ids holds an id outside the model's {vocab} embeddings")
     lengths, width = real.sum(1), ids.shape[1]
-    columns = torch.arange(int(lengths.max())) + (width - lengths)[:, None]
+    columns = torch.arange(int(lengths.max()), device="cpu") + (width - lengths)[:, None]
     tokens = ids.gather(1, columns.clamp_(max=width - 1))
     return Prompts(tokens.to(device), lengths.to(device), lengths.tolist())

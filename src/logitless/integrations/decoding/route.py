@@ -110,8 +110,7 @@ class _StandIn:
                 kept.forget()
                 kept.autocast = autocast
                 try:
-                    with decoding_mode(model.device):
-                        kept.plan = Plan(model, autocast)
+                    kept.plan = Plan(model, autocast)
                 except Unservable as reason:
                     kept.plan = str(reason)
                 self._report.decide_generate(kept.plan if isinstance(kept.plan, str) else None)

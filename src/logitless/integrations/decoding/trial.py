@@ -26,14 +26,15 @@ class Unservable(Exception):
 def learn_layout(model: Any, autocast: torch.dtype | None = None) -> Layout:
     device = model.device
     generators = [] if device.type == "cpu" else [device]
+    training = any(module.training for module in model.modules())  # else other threads may be drawing
     try:
-        with torch.random.fork_rng(generators, device_type=device.type):
+        with torch.random.fork_rng(generators, enabled=training, device_type=device.type):
             before = _random_states(device)
             tokens = torch.tensor(_TOKENS, device=device) % len(head_layers(model)[-1].weight)
             with autocasting(device, autocast):
                 layout, expected = _observe(model, tokens)
             layout = layout._replace(autocast=autocast)
-            if not all(map(torch.equal, before, _random_states(device))):
+            if training and not all(map(torch.equal, before, _random_states(device))):
                 raise Unservable("the model is in training mode, and draws random numbers (dropout)")
             exact = autocast is None and layout.keys[0].dtype is torch.float32
             _compare(ModuleBody(model, layout, len(tokens), 16), tokens, expected, exact)
