@@ -27,7 +27,7 @@ from logitless.counter.layers import DenseMatrix
 
 HEADS, LAYERS, TOP_K, CONTEXT = 4, 4, 2, 128
 # `lr` is the experts' rate, and `rest_lr` that of every other parameter.
-SETTINGS = {"lr": 3e-3, "rest_lr": 4e-3, "experts": 28, "dim": 128, "seed": 0}
+SETTINGS = {"lr": 3e-3, "rest_lr": 4e-3, "experts": 28, "dim": 128, "gain": 0.7, "seed": 0}
 LAYER_OPTIONS, RULE_OPTIONS = (
     ("gain", "ticks"),
     ("scale_lr", "beta", "eps", "bias_correction", "weight_decay"),
@@ -47,7 +47,7 @@ def make_experts(method: str, count: int, dim: int, **options: float) -> nn.Modu
         return CounterExperts(count, dim, dim * 3 // 2, **options)
     experts = dense_experts(count, dim, dim * 3 // 2)
     kind = {"dense": DenseMatrix, "ternary": MasterTernary}[method]
-    gain = options.get("gain", 1)
+    gain = options["gain"]
     experts.up, experts.down = (kind(stack.weight.detach() * gain) for stack in (experts.up, experts.down))
     return experts
 

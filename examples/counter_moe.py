@@ -31,7 +31,7 @@ def main(text: str, steps: int, checkpoint: Path | None) -> None:
     sizes = {"hidden_size": 128, "intermediate_size": 192, "num_hidden_layers": 2, "num_local_experts": 8}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 4}
     config = MixtralConfig(
-        vocab_size=256, initializer_range=0.05, output_router_logits=True, **sizes, **heads
+        vocab_size=256, initializer_range=0.065, output_router_logits=True, **sizes, **heads
     )
     model = MixtralForCausalLM(config).to(device)
     print(counter.convert(model, skip=["self_attn"]))

@@ -86,9 +86,9 @@ def test_linear(path, dtype):
         assert_as_good_as_stock(ours, functional.linear, [x, layer.weight, bias], upstream)
 
 
-def test_new_weights_are_ternary_with_unit_gain():
-    weight = CounterLinear(400, 50).weight.detach()
-    assert len(weight.unique()) == 3 and weight.var().item() == pytest.approx(1 / 400, rel=0.03)
+def test_new_weights_are_ternary_with_the_given_gain():
+    weight = CounterLinear(400, 50, gain=2).weight.detach()
+    assert len(weight.unique()) == 3 and weight.var().item() == pytest.approx(4 / 400, rel=0.03)
 
 
 def test_no_tokens(path):

@@ -80,6 +80,7 @@ def test_the_worked_example():
         ((2, 41, 37), 11, torch.float32, RULE._replace(lr=0.3)),  # carries of two, and saturation
         ((21, 202), 8, torch.float16, RULE._replace(eps=5.0)),
         ((50, 48), 11, torch.float32, RULE._replace(lr=0.1, beta=0.997, bias_correction=True)),
+        ((1, 2**15 + 3), 11, torch.float32, RULE),  # too wide for the kernel
         ((1, 1), 2, torch.float32, RULE),
         ((40, 64), 1, torch.bfloat16, RULE._replace(scale_lr=30.0)),  # scales reach both limits
     ],

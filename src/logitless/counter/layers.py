@@ -51,7 +51,7 @@ class CounterLinear(nn.Module):
         bias: bool = True,
         *,
         ticks: int = MAX_TICKS,
-        gain: float = 1.0,
+        gain: float = 0.7,
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -185,7 +185,7 @@ class CounterExperts(Experts[CounterMatrix]):
         activation: Activation = "silu",
         bias: bool = False,
         ticks: int = MAX_TICKS,
-        gain: float = 1.0,
+        gain: float = 0.7,
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:

@@ -105,7 +105,6 @@ class CounterOptimizer(torch.optim.Optimizer):
         self._adamw.param_groups = [group for group in self.param_groups if not group["counter"]]
         self._adamw.state, self._adamw.found_inf = self.state, skip  # type: ignore[attr-defined]
         self._adamw.step()
-
         self._tally.add(skip, self.in_backward)
         return loss
 
@@ -122,18 +121,15 @@ class CounterOptimizer(torch.optim.Optimizer):
         for group in self.param_groups:
             gradients = [p.grad for p in group["params"] if p.grad is not None]
             if group["counter"]:  # these are large, and a plain reduction is then the faster
-                norms += [
-                    vector_norm(x, dtype=torch.promote_types(x.dtype, torch.float32)) for x in gradients
-                ]
+                norms += [vector_norm(x, dtype=torch.float32 if x.itemsize < 4 else None) for x in gradients]
             elif gradients:
                 norms += torch._foreach_norm(gradients)
-        marks = (
-            [torch.stack([x.to(norms[0].device) for x in norms]).mul_(0).sum(dtype=torch.float32)]
-            if norms
-            else []
-        )
+        marks = []  # each is zero if all is well
+        if norms:
+            marks.append(torch.stack([x.to(norms[0].device) for x in norms]).mul_(0).sum(dtype=torch.float32))
         if self.in_backward:
-            marks, self._faults = [*marks, *self._faults.values()], {}
+            marks += self._faults.values()
+            self._faults = {}
         return sum((x.to(marks[0].device) for x in marks[1:]), marks[0]).float().ne_(0) if marks else None
 
     def _check_replicas(self) -> None:
@@ -165,11 +161,9 @@ def _matrix_in(entry: Tensor | tuple[str, Tensor]) -> CounterMatrix | None:
 
 
 def _usual_rate(matrices: list[CounterMatrix]) -> float:
-    """A step should move a counter by about one tick, and weights shrink with the root of their width."""
-    width = sum(matrix.handle.numel() for matrix in matrices) / sum(
-        matrix.scale.numel() for matrix in matrices
-    )
-    return 0.12 / math.sqrt(width)
+    """A step should move a counter by a tick or two, and weights shrink with the root of their width."""
+    weights, rows = sum(x.handle.numel() for x in matrices), sum(x.scale.numel() for x in matrices)
+    return 0.12 / math.sqrt(weights / rows)
 
 
 def _check_options(group: dict[str, Any]) -> None:

@@ -9,6 +9,8 @@ from logitless.counter.reference import Rule
 from logitless.counter.selftest import Variant, serves
 from logitless.head import DTYPES
 
+_WIDEST_ROW = 2**15  # that the update kernel can hold in registers
+
 
 def update(state: State, gradient: Tensor, rule: Rule, *, faults: Tensor, skip: Tensor | None = None) -> None:
     """Take one step in place, with no host sync. Nothing changes if the scalar `skip` is not zero.
@@ -22,9 +24,8 @@ def update(state: State, gradient: Tensor, rule: Rule, *, faults: Tensor, skip: 
     for name, given in (("the gradient", gradient), ("lr", rule.lr), ("faults", faults), ("skip", skip)):
         if isinstance(given, Tensor) and given.device != device:
             raise ValueError(f"{name} is on {given.device} but the weights are on {device}")
-    if gradient.dtype in DTYPES and serves(
-        "update", Variant(device, gradient.dtype, state.width, state.ticks)
-    ):
+    fits = gradient.dtype in DTYPES and state.width <= _WIDEST_ROW
+    if fits and serves("update", Variant(device, gradient.dtype, state.width, state.ticks)):
         from logitless.counter import update_kernel
 
         with torch.cuda.device_of(gradient):
