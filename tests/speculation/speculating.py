@@ -16,7 +16,11 @@ BLOCK = 4
 
 def drafter_of(model, **changes):
     config = model.config.get_text_config()
-    sizes = {"hidden_size": config.hidden_size, "vocab_size": config.vocab_size, "num_target_layers": 2}
+    sizes = {
+        "hidden_size": config.hidden_size,
+        "vocab_size": config.vocab_size,
+        "num_target_layers": config.num_hidden_layers,
+    }
     return random_drafter(**sizes | {"target_layer_ids": (0,), "num_hidden_layers": 1} | changes)
 
 

@@ -21,6 +21,29 @@ from logitless.integrations.taps import target_of
 ENDLESS = {"eos_token_id": None, "pad_token_id": 0}
 
 
+def without_launches(monkeypatch):
+    """Reckon a tiny model's time as a large one's is."""
+    for device in ("_GPU", "_CPU"):
+        monkeypatch.setattr(f"logitless.dflash.speculation_account.{device}", (0, 100))
+
+
+@pytest.mark.parametrize("version", [{}, SECOND], ids=["dflash", "dflash2"])
+def test_a_larger_batch_verifies_less_of_each_block(version, monkeypatch):
+    without_launches(monkeypatch)
+    small = {"block_size": 12, "intermediate_size": 8, "num_attention_heads": 2, "head_dim": 8}
+    oracle, (stock, patched, report) = (
+        Oracle(monkeypatch),
+        trio(drafter=version | small, num_hidden_layers=12),
+    )
+    lengths = []
+    for batch in (1, 12, 50):
+        inputs, report.rounds, report.round_tokens = prompts([3] * batch), 0, 0
+        expected = oracle.learn(generate(stock, inputs, max_new_tokens=24, **ENDLESS), inputs)
+        assert generate(patched, inputs, max_new_tokens=24, **ENDLESS).tolist() == expected.tolist()
+        lengths.append(report.acceptance_length)
+    assert lengths == [12, 8, 4]
+
+
 def test_a_useless_drafter_is_dropped_and_the_text_goes_on():
     stock, patched, report = trio()
     options = {"max_new_tokens": 60, "repetition_penalty": 1.3, **ENDLESS}
@@ -54,13 +77,13 @@ UNDRAFTED = {
     "logits processor": {"logits_processor": [transformers.NoRepeatNGramLogitsProcessor(2)]},
     "batch's cache": {"return_dict_in_generate": True},
     "outgrow the model's positions": {"max_new_tokens": 100, "eos_token_id": list(range(70))},
-    "batch is too large": {"inputs": prompts([2] * 400), "max_new_tokens": 2},
+    "this batch size": {"inputs": prompts([2] * 400), "max_new_tokens": 2},
 }
 
 
 @pytest.mark.parametrize("reason", UNDRAFTED)
 def test_other_calls_go_without_the_drafter_and_are_counted(reason, monkeypatch):
-    monkeypatch.setattr("logitless.dflash.speculation_account._GPU_ROWS", 32)
+    without_launches(monkeypatch)
     stock, patched, report = trio("gpt2", n_positions=64)
     assert_same_text(stock, patched)
     rounds = report.rounds

@@ -17,7 +17,7 @@ from logitless.decode.loop import columns
 from logitless.dflash.choice import Chooser
 from logitless.dflash.context import Context, open_context
 from logitless.dflash.drafter import Drafter
-from logitless.dflash.speculation_account import Account, round_cost
+from logitless.dflash.speculation_account import Account, Work, best_rows, round_cost
 from logitless.dflash.speculation_reference import NON_FINITE
 from logitless.dflash.speculation_selftest import round_path
 from logitless.dflash.target import Target
@@ -34,7 +34,7 @@ class Drafting(NamedTuple):
     drafter: Drafter
     embedding: Tensor
     chooser: Chooser
-    share: float  # of a target's step, that drafting a block takes
+    work: tuple[Work, Work]  # the target's and its own
 
     @staticmethod
     def beside(drafter: Drafter, target: Target, vocab: int, target_bytes: int) -> "Drafting":
@@ -43,13 +43,16 @@ class Drafting(NamedTuple):
         packs = head.nbytes >= _LEAST_WORTH_PACKING and not unsupported(head.device, drafter.dtype)
         chooser = Chooser(drafter, target, bits=8 if packs else None, head_rows=vocab, count=_CANDIDATES)
         read = chooser.matrix.nbytes + sum(part.matrix.nbytes for _, part in drafter.projections())
-        # A small model's time goes by its launches rather than its bytes.
-        share = max(read / target_bytes, (len(drafter.layers) + 1) / (target.depth + 1))
-        return Drafting(drafter, target.embedding, chooser, share)
+        work = Work(target.depth + 1, target_bytes), Work(len(drafter.layers) + 1, read)
+        return Drafting(drafter, target.embedding, chooser, work)
 
-    def cost(self, batch: int) -> float:
+    def cost(self, batch: int, rows: int) -> float:
         """The plain steps that a round is reckoned to take as long as."""
-        return round_cost(self.share, batch, self.drafter.config.block_size, self.drafter.device)
+        return round_cost(*self.work, batch, self.drafter.config.block_size, rows, self.drafter.device)
+
+    def rows(self, batch: int) -> int:
+        """The rows of each block that a round verifies. 1 if the batch is too large for rounds."""
+        return best_rows(partial(self.cost, batch), self.drafter.config.block_size)
 
 
 class Speculator(Engine):
@@ -67,18 +70,18 @@ class Speculator(Engine):
     ) -> None:
         device = drafting.drafter.device
         super().__init__(make_body, make_head, batch=batch, vocab=vocab, device=device, graph=True)
-        self.drafting, self.block_size = drafting, drafting.drafter.config.block_size
+        self.drafting, self.rows = drafting, drafting.rows(batch)
         self._path, self._context_capacity = round_path(device), 0
         self._ends, self._first_stops = (torch.zeros_like(self.seeds) for _ in range(2))
         self._suppressed_early = torch.zeros_like(self._suppressed)
-        rows = torch.arange(self.block_size, device=device)
+        rows = torch.arange(self.rows, device=device)
         self._offsets, self._read_by = rows + 1, rows.minimum(rows[:, None])
 
     def prepare(self, taps: Tensor, counts: list[int], budget: int) -> None:
         """Give the drafter the prompts that `start` has read, which have `counts` tokens."""
         rules, lengths = self.rules, self.state[LENGTHS]
         self._lengths, self._budget = [count - 1 for count in counts], budget
-        self.account = Account(self._lengths, budget, self.drafting.cost(self.batch))
+        self.account = Account(self._lengths, budget, self.drafting.cost(self.batch, self.rows))
         torch.add(lengths, budget, out=self._ends)
         if rules.suppresses:
             torch.add(lengths, 1 + rules.min_new_tokens, out=self._first_stops)
@@ -93,11 +96,11 @@ class Speculator(Engine):
         """As `loop.columns`. Once rounds have ceased to pay, steps without drafts follow."""
         account = self.account
         return columns(
-            lambda: self.launch(self.block_size if account.pays else 1),
+            lambda: self.launch(self.rows if account.pays else 1),
             self._lengths,
             self._budget,
             ahead,
-            most=self.block_size,
+            most=self.rows,
             observe=account.observe,
         )
 
@@ -113,9 +116,10 @@ class Speculator(Engine):
         self.account.launched(rows)
         return outcome
 
-    def draft(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+    def draft(self, block: Tensor) -> tuple[Tensor, Tensor]:
         """From the drafter's rows, each anchor with its drafts, and the candidates' logits."""
         chooser, rules, (lengths, _, anchors) = self.drafting.chooser, self.rules, self.state
+        rows = block[:, : self.rows]
         candidates, noise = chooser.candidates(rows), None
         if rules.temperature and rules.top_k != 1:
             noise = self._path.draft_noise(candidates.tokens, self.seeds, lengths, rules.temperature)

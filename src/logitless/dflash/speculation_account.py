@@ -1,22 +1,47 @@
 """Whether rounds pay, judged by counts alone. Everything is measured in plain decoding steps."""
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
 from logitless.decode.engine import LENGTHS, RUNNING, STATUS
 from logitless.dflash.speculation_reference import NON_FINITE
 
-_GPU_ROWS, _CPU_ROWS = 192, 12  # with this many rows, a pass takes twice as long as reading its weights
+# For a GPU and a CPU: the bytes that could be read while a layer is launched, and the rows that double the
+# time of a product.
+_GPU, _CPU = (50e6, 192), (5e6, 12)
+_USUAL_CHANCE = 0.8  # that a good drafter's next draft is accepted
 # What may be lost before giving up, in rounds that keep no draft: at first, and after a good run.
 _FIRST_CREDIT, _MOST_CREDIT = 12, 96
 
 
-def round_cost(share: float, batch: int, block_size: int, device: torch.device) -> float:
-    """The steps that a round takes as long as, for a drafter that is this share of its target's work."""
-    doubling = _CPU_ROWS if device.type == "cpu" else _GPU_ROWS
-    return (1 + share) * (doubling + batch * block_size) / (doubling + batch)
+class Work(NamedTuple):
+    """The size of a pass. A head counts as a layer."""
+
+    layers: int
+    weight_bytes: int
+
+    def duration(self, rows: int, device: torch.device) -> float:
+        launch, doubling = _CPU if device.type == "cpu" else _GPU
+        return self.layers * launch + self.weight_bytes * (1 + rows / doubling)
+
+
+def round_cost(target: Work, drafter: Work, batch: int, block: int, rows: int, device: torch.device) -> float:
+    """The steps that a round takes as long as, if the target reads the first `rows` of each block."""
+    spent = drafter.duration(batch * block, device) + target.duration(batch * rows, device)
+    return spent / target.duration(batch, device)
+
+
+def best_rows(cost: Callable[[int], float], block: int) -> int:
+    """How much of a block to verify, or 1 if no round would pay. A late draft is seldom reached."""
+
+    def speed(rows: int) -> float:
+        return sum(_USUAL_CHANCE**row for row in range(rows)) / cost(rows) if rows > 1 else 1.0
+
+    return max((*(2**power for power in range((block - 1).bit_length())), block), key=speed)
 
 
 @dataclass

@@ -62,8 +62,8 @@ def started(plan: Plan, kept: Kept, request: Request, prompts: Prompts) -> Specu
         raise Undrafted(obstacle)
     try:
         drafting = _placed(plan, kept)
-        if drafting.cost(batch) >= drafting.drafter.config.block_size:
-            raise Undrafted("the batch is too large for a round to pay")
+        if drafting.rows(batch) == 1:
+            raise Undrafted("a round would not pay at this batch size")
         return _prepared(_speculator(plan, kept, drafting, batch), request, prompts)
     except torch.OutOfMemoryError:
         kept.release()
@@ -112,12 +112,12 @@ def _speculator(plan: Plan, kept: Kept, drafting: Drafting, batch: int) -> Specu
         return idle
     del idle  # before the next one is allocated
     make_body = plan.body_maker(batch, graph=True, taps=drafting.drafter.config.target_layer_ids)
-    make_head = partial(plan.head, rows=batch * drafting.drafter.config.block_size)
+    make_head = partial(plan.head, rows=batch * drafting.rows(batch))
     return Speculator(make_body, make_head, drafting, batch=batch, vocab=plan.vocab)
 
 
 def _prepared(engine: Speculator, request: Request, prompts: Prompts) -> Speculator:
-    slots, seen = request.budget + engine.block_size, penalised_ids(request)
+    slots, seen = request.budget + engine.rows, penalised_ids(request)
     taps = engine.start(prompts.tokens, prompts.lengths, request.rules, budget=slots, seen=seen).taps
     config = engine.drafting.drafter.config
     if taps is None or taps.shape != (
