@@ -20,7 +20,7 @@ def route(request, monkeypatch):
         monkeypatch.setenv("LOGITLESS", "0")
     else:
         request.getfixturevalue("kernels")
-        monkeypatch.setattr("logitless.sampling.denoising.engine.CELLS", 4)
+        monkeypatch.setattr("logitless.sampling.denoising.engine.SLICE", 512)
 
     def run(hidden, weight, bits=8, bias=None, logit_scale=1.0, softcap=None, **options):
         head = {"bias": bias, "logit_scale": logit_scale, "softcap": softcap}
@@ -38,7 +38,7 @@ def problem(rows, dim, vocab, spread=4.0, dtype=BF16):
 
 def assert_faithful(ours, head, hidden, **options):
     own = options_for(hidden, **options)
-    truth, stock = (portable.defined(head, hidden, own, dtype) for dtype in (torch.float64, BF16))
+    truth, stock = (portable.defined(head, hidden, own, dtype) for dtype in (torch.float64, hidden.dtype))
     assert torch.equal(ours.tokens, truth.tokens) and torch.equal(ours.argmax, truth.argmax)
     assert_passes("entropy", ours.entropy, stock.entropy, truth.entropy)
     assert_passes("soft embeddings", ours.soft_embeddings, stock.soft_embeddings, truth.soft_embeddings)
@@ -106,7 +106,7 @@ def test_the_screen_draws_few_entries_and_keeps_small_entropies(kernels):
 
     hidden, weight = problem(8, 128, 6000, spread=2.0)
     hidden = (weight[:8].float() * torch.linspace(4.5, 7, 8, device=DEVICE)[:, None]).to(BF16)
-    hidden[0] = (weight[0] + weight[1]) * 6
+    hidden[0] = weight[0] * 6 + weight[1] * 5.5
     head, counts = PackedHead(weight, bits=8), []
     options = options_for(hidden, temperature=0.8)
     ours, again = (engine.denoise(head.head, head.codes, hidden, options, counts) for _ in range(2))

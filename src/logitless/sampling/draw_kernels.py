@@ -13,8 +13,8 @@ from logitless.kernels.tiles import ceil_div, tiles_for
 from logitless.sampling.gumbel_kernels import TILE, noise_bound
 from logitless.sampling.options import Options, Sampled
 from logitless.sampling.search import (
-    FAINTEST,
     LAST,
+    MASS_UNIT,
     ahead_of,
     kth_cut,
     list_tiles,
@@ -126,27 +126,26 @@ def _finish(
     argmax = tl.min(tl.where(best_tile == top, ids, vocab - 1))
     ok = (tl.abs(top) < EVERYTHING) & is_valid(settings, row)
 
+    lse, entropy = tl.cast(0.0, tl.float32), 0.0
+    if parts is not None:
+        part_count = tl.cdiv(tiles, _PART)
+        lse, entropy = _statistics(parts + row * part_count * 3, part_count, top, coldness, TILES // _PART)
+
     token, value, proven = argmax, top, k >= 0
     if ok & (k != 1):
-        cut, count, tied = tl.cast(NOTHING, tl.float32), 0, k < 0
-        budget = tl.cast(EVERYTHING, tl.float32)
-        if (k > 0) | (top_p < 1):
-            wanted = (tile_tops - top) * coldness >= FAINTEST
-            if k > 0:
-                cut = reached_by(tile_tops, top, k, GRAIN)
-                wanted = (tile_tops >= cut) & (tile < tiles)
-            count = list_tiles(listed, wanted)
-            if k > 0:
-                cut = kth_cut(logits, vocab, listed, count, cut, top, k, SWEEP, GRAIN)
-            number, mass = ahead_of(logits, vocab, listed, count, cut, LAST, top, coldness, SWEEP)
-            tied = (k > 0) & (number > k)
-            mass -= tl.where(tied, number - k, 0) * mass_of(cut, top, coldness)
-            budget = tl.where(top_p < 1, top_p * mass.to(tl.float32), budget)
-            if floors is not None:  # noqa: SIM102
-                if (k > 0) & (cut < tl.load(floors)):
-                    proven = (
-                        ahead_of(logits, vocab, listed, count, tl.load(floors), LAST, top, 1.0, SWEEP)[0] >= k
-                    )
+        cut, tied, mass = tl.cast(NOTHING, tl.float32), k < 0, tl.exp(lse) * MASS_UNIT
+        if k > 0:
+            cut = reached_by(tile_tops, top, k, GRAIN)
+            count = list_tiles(listed, (tile_tops >= cut) & (tile < tiles))
+            cut = kth_cut(logits, vocab, listed, count, cut, top, k, SWEEP, GRAIN)
+            reaching, their_mass = ahead_of(logits, vocab, listed, count, cut, LAST, top, coldness, SWEEP)
+            tied = reaching > k
+            mass = (their_mass - tl.maximum(reaching - k, 0) * mass_of(cut, top, coldness)).to(tl.float32)
+            if floors is not None:
+                floor = tl.load(floors)
+                if cut < floor:
+                    proven = ahead_of(logits, vocab, listed, count, floor, LAST, top, 1.0, SWEEP)[0] >= k
+        budget = tl.where(top_p < 1, top_p * mass, EVERYTHING)
 
         # A winner that the filters refuse rules out all that rank after it, and the race is run again.
         place, racing = tl.cast(LAST, tl.int32), ok
@@ -172,17 +171,15 @@ def _finish(
             value = tl.load(logits + token).to(tl.float32)
             racing = (token != argmax) & (tied | (top_p < 1))
             if racing:
-                count = list_tiles(listed, tile_tops >= value)
-                number, mass = ahead_of(logits, vocab, listed, count, value, token, top, coldness, SWEEP)
-                racing = ((k > 0) & (number >= k)) | (mass.to(tl.float32) >= budget)
+                rivals = list_tiles(listed, tile_tops >= value)
+                rank, ahead = ahead_of(logits, vocab, listed, rivals, value, token, top, coldness, SWEEP)
+                racing = ((k > 0) & (rank >= k)) | (ahead.to(tl.float32) >= budget)
             cut, place = value, token
 
     tl.store(tokens + row, token)
     tl.store(oks + row, ok)
     tl.store(argmaxes + row, argmax)
-    if parts is not None:
-        part_count = tl.cdiv(tiles, _PART)
-        lse, entropy = _statistics(parts + row * part_count * 3, part_count, top, coldness, TILES // _PART)
+    if log_probs is not None:
         tl.store(log_probs + row, tl.where(ok, (value - top) * coldness - lse, float("nan")))
         tl.store(entropies + row, tl.where(ok, entropy, float("nan")))
     if floors is not None:
@@ -197,12 +194,12 @@ def table_size(tiles: int) -> int:
     return max(2048, triton.next_power_of_2(tiles))
 
 
-def survey(logits: Tensor, settings: Tensor, stats: bool) -> tuple[Tensor, Tensor | None]:
-    """Each tile's maximum and, with `stats`, each part's maximum, log-sum-exp and entropy."""
+def survey(logits: Tensor, settings: Tensor, masses: bool) -> tuple[Tensor, Tensor | None]:
+    """Each tile's maximum and, with `masses`, each part's maximum, log-sum-exp and entropy."""
     rows, vocab = logits.shape
     tiles = ceil_div(vocab, TILE.value)
     count = ceil_div(tiles, _PART.value)
-    tops, parts = settings.new_empty(rows, tiles), settings.new_empty(rows, count, 3) if stats else None
+    tops, parts = settings.new_empty(rows, tiles), settings.new_empty(rows, count, 3) if masses else None
     _survey[(rows * count,)](logits, logits.stride(0), vocab, tiles, settings, tops, parts, **SURVEY)
     return tops, parts
 
@@ -232,4 +229,9 @@ def finish(
 def draw(logits: Tensor, options: Options, stats: bool) -> Sampled:
     logits = logits if logits.stride(1) == 1 else logits.contiguous()
     settings = settle(options, *logits.shape, logits.device)
-    return finish(logits, settings, *survey(logits, settings, stats), Sampled.unwritten(settings, stats))
+    return finish(
+        logits,
+        settings,
+        *survey(logits, settings, stats or options.may_need_all_mass(logits.shape[1])),
+        Sampled.unwritten(settings, stats),
+    )

@@ -9,7 +9,8 @@ from torch import Tensor
 from logitless.kernels.tiles import ceil_div
 from logitless.sampling.options import TILE
 
-PLANE = 64
+UNIT = 256  # channels
+_PLANES = {6: (3, 64), 8: (2, 128)}  # a unit's stored planes, and their width
 FACTS = 5
 _SURVEYED = 2048  # rows whose spread stands for a matrix's
 
@@ -20,13 +21,18 @@ class Codes(NamedTuple):
     frame: Tensor  # [4, dim]: the head's centre and gain, and the hidden states'
 
     @property
-    def planes(self) -> int:
-        return self.codes.shape[2]
+    def bits(self) -> int:
+        return self.codes.shape[2] * self.width * 8 // UNIT
+
+    @property
+    def width(self) -> int:
+        return self.codes.shape[4]
 
 
 def _shapes(weight: Tensor, bits: int) -> list[tuple[tuple[int, ...], torch.dtype]]:
     tiles, dim = ceil_div(len(weight), TILE), weight.shape[1]
-    codes = (tiles, ceil_div(dim, 4 * PLANE), bits // 2, TILE, PLANE)
+    planes, width = _PLANES[bits]
+    codes = (tiles, ceil_div(dim, UNIT), planes, TILE, width)
     return [(codes, torch.int8), ((FACTS, tiles * TILE), torch.float32), ((4, dim), torch.float32)]
 
 

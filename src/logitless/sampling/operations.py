@@ -40,7 +40,7 @@ def draw_from_hidden(
     if torch.compiler.is_compiling():
         by_row = list(options.by_row(len(hidden), hidden.device))
         return Sampled(*_draw_hidden_op(hidden, *head[:4], *penalties, list(packed or ()), by_row, stats))
-    bits = 16 if packed is None else 2 * packed.planes
+    bits = 16 if packed is None else packed.bits
     if len(hidden) == 0 or head_obstacle(head, bits, len(hidden), penalties, stats):
         return draw_from_logits(exact_logits(head, bits, hidden, penalties), options, stats)
     from logitless.sampling.packed import engine

@@ -56,6 +56,11 @@ class Options(NamedTuple):
         own = getattr(self, name)
         return not isinstance(own, Tensor) and own == value
 
+    def may_need_all_mass(self, vocab: int) -> bool:
+        """Whether a row may have top-p without top-k."""
+        counted = not isinstance(self.top_k, Tensor) and 0 < self.top_k < vocab
+        return not (counted or self.is_number("top_p", 1) or self.is_number("temperature", 0))
+
     def by_row(self, rows: int, device: torch.device) -> "Options":
         """The same as `[rows]` tensors."""
         seeded = self._replace(seed=row_seeds(self.seed, rows, device))

@@ -11,8 +11,7 @@ from logitless.sampling.gumbel_kernels import TILE, noisy
 
 LAST = tl.constexpr(2**30)  # past every id
 # Masses are summed as integers, so that the sum does not depend on which tiles are read, or when.
-_MASS_UNIT = tl.constexpr(2.0**40)
-FAINTEST = tl.constexpr(-28.0)  # a lower scaled logit has no mass in those units
+MASS_UNIT = tl.constexpr(2.0**40)
 
 
 @triton.jit
@@ -67,7 +66,7 @@ def list_tiles(listed: tl.tensor, wanted: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def mass_of(logit: tl.tensor, top: tl.tensor, coldness: tl.tensor) -> tl.tensor:
-    return (tl.exp((logit - top) * coldness) * _MASS_UNIT).to(tl.int64)
+    return (tl.exp((logit - top) * coldness) * MASS_UNIT).to(tl.int64)
 
 
 @triton.jit

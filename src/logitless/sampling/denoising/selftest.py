@@ -45,9 +45,8 @@ def _self_test(_: str, variant: Variant) -> Results:
         return engine.denoise(own, packed, rows, moved(options, device))
 
     result = moved(rehearsed(run, device), hidden.device)
-    # Stock bfloat16 sets the bounds in either dtype, as the screen's budgets do not follow the dtype.
     truth, stock = (
-        portable.defined(head, hidden, options, dtype) for dtype in (torch.float64, torch.bfloat16)
+        portable.defined(head, hidden, options, dtype) for dtype in (torch.float64, variant.dtype)
     )
     return {
         name: agreement(ours, true) if ours.dtype == torch.int64 else compare(ours, rounded, true)

@@ -55,7 +55,7 @@ def denoise(
             raise ValueError(
                 "give bias, logit_scale and softcap to the PackedHead, whose own differ from these"
             )
-        # Stock float16 is more accurate than the screen's budgets.
+        # Float16 rounds so little that the screen's error budget would list most of the head.
         if method == "screened" or (method == "auto" and rows.dtype == torch.bfloat16):
             packed = weight.current_codes()
     elif method == "screened":
@@ -70,11 +70,11 @@ def denoise(
         result = _op(rows, *head[:4], list(packed or ()), list(options.by_row(len(rows), rows.device)))
     else:
         result = _routed(head, packed, rows, options)
-    return Denoised._make(x.view(shape + x.shape[1:]) for x in result)
+    return Denoised(*[x.view(*shape, *x.shape[1:]) if shape else x[0] for x in result])
 
 
 def _routed(head: Head, packed: Codes | None, hidden: Tensor, options: Options) -> Denoised:
-    if len(hidden) == 0 or obstacle(head, 16 if packed is None else 2 * packed.planes):
+    if len(hidden) == 0 or obstacle(head, 16 if packed is None else packed.bits):
         return portable.denoise(head, hidden, options)
     from logitless.sampling.denoising import engine
 

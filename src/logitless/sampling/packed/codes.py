@@ -3,10 +3,10 @@
 With centres c and m, `h @ w = (h - m) @ (w - c) + (h - m) @ c + m @ w`. Only the first term is coded, after
 a gain has moved spread between the two operands, channel by channel.
 
-Codes lie in the order that the screen reads them: `[tile, unit, plane, entry, PLANE]`, where a unit is four
-planes of consecutive channels. At six bits the fourth plane is not stored. Its codes are multiples of four,
-whose three bit pairs are the low bits of the other planes' codes. Those are chosen knowing their low bits,
-so they are multiplied as they lie, and every code is within two of its target.
+Codes lie in the order that the screen reads them: `[tile, unit, plane, entry, channel]`. A unit is two
+planes of consecutive channels at eight bits, and four at six, of which the fourth is not stored. Its codes
+are multiples of four, whose three bit pairs are the low bits of the other planes' codes. Those are chosen
+knowing their low bits, so they are multiplied as they lie, and every code is within two of its target.
 """
 
 from typing import NamedTuple
@@ -23,8 +23,7 @@ from logitless.sampling import layout
 from logitless.sampling.gumbel_kernels import TILE
 from logitless.sampling.layout import Codes
 
-PLANE = tl.constexpr(layout.PLANE)
-UNIT = tl.constexpr(4 * layout.PLANE)
+UNIT = tl.constexpr(layout.UNIT)
 FINE = tl.constexpr(128)  # the steps of a hidden state's second code in one of its first
 
 # The facts of an entry, and of a hidden state.
@@ -36,60 +35,12 @@ RAW = tl.constexpr(4)  # bounds the rounding of float32 sums, the exact logit's 
 
 
 class Coded(NamedTuple):
-    """Hidden states as `[block, unit, plane, block rows * depth, PLANE]` codes, and `[facts, rows]`."""
+    """Hidden states as `[block, unit, plane, block rows * depth, channel]` codes, and `[facts, rows]`."""
 
     codes: Tensor
     facts: Tensor
     block: int
     depth: int  # codes a value: with a second, the hidden state's rounding hardly widens the bound
-
-
-@triton.jit
-def fourth_plane(first: tl.tensor, second: tl.tensor, third: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
-    if PTX:  # four codes an instruction
-        codes = tl.inline_asm_elementwise(
-            "{ .reg .b32 a, b, c;"
-            "shl.b32 a, $1, 6; shl.b32 b, $2, 4; shl.b32 c, $3, 2; and.b32 a, a, 0xC0C0C0C0;"
-            "lop3.b32 a, a, b, 0x30303030, 0xF8; lop3.b32 $0, a, c, 0x0C0C0C0C, 0xF8; }",
-            "=r,r,r,r",
-            [first, second, third],
-            tl.int8,
-            is_pure=True,
-            pack=4,
-        )
-    else:
-        codes = (first << 6) | ((second & 3) << 4) | ((third & 3) << 2)
-    return codes
-
-
-@triton.jit
-def coded_value(
-    total: tl.tensor, down: tl.tensor, down_stride: tl.tensor, across: tl.tensor, across_stride: tl.tensor
-) -> tl.tensor:
-    """The products that a tile of sums of codes stands for, given the facts along each of its axes."""
-    value = (
-        total * tl.load(down + down_stride * STEP)[:, None] * tl.load(across + across_stride * STEP)[None, :]
-    )
-    return (
-        value
-        + tl.load(down + down_stride * SHIFT)[:, None]
-        + tl.load(across + across_stride * SHIFT)[None, :]
-    )
-
-
-@triton.jit
-def radius_of(
-    error: tl.tensor, size: tl.tensor, raw: tl.tensor, row_facts: tl.tensor, stride: tl.tensor
-) -> tl.tensor:
-    """How far an exact product can be from its coded value, given an entry's facts."""
-    radius = error * tl.load(row_facts + stride * SIZE) + size * tl.load(row_facts + stride * ERROR)
-    return radius + raw * tl.load(row_facts + stride * RAW)
-
-
-@triton.jit
-def with_lane(value: tl.tensor, lane: tl.tensor) -> tl.tensor:
-    """A finite value whose last bits are its lane, so that a maximum also says where it is."""
-    return ((value.to(tl.int32, bitcast=True) & -TILE) | lane).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -116,7 +67,8 @@ def _code_head(
     frame: tl.tensor,
     codes: tl.tensor,
     facts: tl.tensor,
-    PLANES: tl.constexpr,
+    BITS: tl.constexpr,
+    PLANE: tl.constexpr,
     HEIGHT: tl.constexpr,
 ) -> None:
     entry = tl.program_id(0) * HEIGHT + tl.arange(0, HEIGHT)
@@ -135,18 +87,23 @@ def _code_head(
     tl.store(facts + padded * SHIFT + entry, tl.sum(shifts, 1))
     tl.store(facts + padded * RAW + entry, _norm(raws))
 
+    PLANES: tl.constexpr = UNIT // PLANE
+    STORED: tl.constexpr = PLANES * BITS // 8
     lane, steps = tl.arange(0, PLANE)[None, :], (1 / step)[:, None]
     out = (
         codes
-        + ((entry // TILE).to(tl.int64) * (units * PLANES * TILE) + entry % TILE)[:, None] * PLANE
+        + ((entry // TILE).to(tl.int64) * (units * STORED * TILE) + entry % TILE)[:, None] * PLANE
         + lane
     )
     errors = tl.zeros((HEIGHT, PLANE), tl.float32)
     sizes = errors
     for unit in range(units):
-        for turn in tl.static_range(4):  # the fourth plane first
-            y = _channels(rows, unit * UNIT + (3 - turn) * PLANE + lane, dim, centre, gain)[1] * steps
-            if PLANES == 4:
+        for turn in tl.static_range(PLANES):  # the last plane first
+            y = (
+                _channels(rows, unit * UNIT + (PLANES - 1 - turn) * PLANE + lane, dim, centre, gain)[1]
+                * steps
+            )
+            if BITS == 8:
                 code = nearest(y)
             elif turn == 0:
                 fourth = tl.minimum(tl.maximum(nearest(y * 0.25), -32), 31)
@@ -154,8 +111,8 @@ def _code_head(
             else:
                 low = (fourth >> (2 * turn - 2)) & 3
                 code = tl.minimum(tl.maximum(nearest((y - low) * 0.25), -32), 31) * 4 + low
-            if 3 - turn < PLANES:
-                tl.store(out + (unit * PLANES + 3 - turn) * (TILE * PLANE), code.to(tl.int8))
+            if BITS == 8 or turn > 0:
+                tl.store(out + (unit * STORED + PLANES - 1 - turn) * (TILE * PLANE), code.to(tl.int8))
             coded = code.to(tl.float32)
             errors, sizes = errors + (y - coded) * (y - coded), sizes + coded * coded
     size = _norm(sizes) * step
@@ -175,6 +132,7 @@ def _code_hidden(
     counters: tl.tensor,
     BLOCK: tl.constexpr,
     DEPTH: tl.constexpr,
+    PLANE: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
     slot, units = tl.program_id(0) + tl.arange(0, 1), tl.cdiv(dim, UNIT)
@@ -190,9 +148,9 @@ def _code_hidden(
         peaks, sizes = tl.maximum(peaks, tl.abs(y)), sizes + y * y
         raws, centres = raws + x * x, centres + middle * middle
     step = tl.maximum(tl.max(peaks, 1), 1e-30) * (1 / 127)
-    out = codes + ((slot // BLOCK).to(tl.int64) * (units * 4 * BLOCK) + slot % BLOCK)[:, None] * (
-        DEPTH * PLANE
-    )
+    out = codes + ((slot // BLOCK).to(tl.int64) * (units * (UNIT // PLANE) * BLOCK) + slot % BLOCK)[
+        :, None
+    ] * (DEPTH * PLANE)
     for start in range(0, dim, WIDTH):
         k = start + tl.arange(0, WIDTH)[None, :]
         rest = _channels(row, k, dim, centre, gain)[1] * (1 / step)[:, None]
@@ -218,7 +176,8 @@ def code_head(weight: Tensor, packed: Codes) -> None:
     padded = packed.facts.shape[1]
     _code_head[(padded // height,)](
         *(weight, len(weight), padded, weight.shape[1], packed.frame, packed.codes, packed.facts),
-        PLANES=packed.planes,
+        BITS=packed.bits,
+        PLANE=packed.width,
         HEIGHT=height,
         num_warps=4,
     )
@@ -230,13 +189,16 @@ def code_hidden(
     """Also zeroes four `counters`, which saves a launch."""
     (rows, dim), units = hidden.shape, packed.codes.shape[1]
     blocks = ceil_div(rows, block)
-    codes = hidden.new_empty(blocks, units, 4, block * depth, PLANE.value, dtype=torch.int8)
+    codes = hidden.new_empty(
+        blocks, units, layout.UNIT // packed.width, block * depth, packed.width, dtype=torch.int8
+    )
     facts = packed.facts.new_empty(layout.FACTS, blocks * block)
     # Rows past the last keep whatever codes memory holds: any int8 is harmless, and no result is stored.
     _code_hidden[(rows,)](
         *(hidden, rows, blocks * block, dim, packed.frame, codes, facts, counters),
         BLOCK=block,
         DEPTH=depth,
+        PLANE=packed.width,
         WIDTH=4096,
         num_warps=16,
     )

@@ -44,9 +44,11 @@ def draw(
     rows = len(hidden)
     settings = settle(options, rows, head.vocab, hidden.device)
     (logits, tops), out = _tables(head, hidden), Sampled.unwritten(settings, stats)
-    if packed is None or stats or rows > _MOST_SCREENED_ROWS or _needs_all_mass(options):
+    masses = stats or options.may_need_all_mass(head.vocab)
+    by_row = isinstance(options.top_k, Tensor) or isinstance(options.top_p, Tensor)
+    if packed is None or stats or rows > _MOST_SCREENED_ROWS or (masses and not by_row):
         exact_logits(head, hidden, penalties, logits, tops)
-        return finish(logits, settings, *(survey(logits, settings, True) if stats else (tops, None)), out)
+        return finish(logits, settings, *(survey(logits, settings, True) if masses else (tops, None)), out)
 
     block, floors = block_for(rows), torch.empty_like(tops)
     listed = hidden.new_empty(2, head.vocab, dtype=torch.int64)
@@ -56,12 +58,7 @@ def draw(
     screen(head, packed, coded, penalties, logits, tops, floors)
     choose(settings, logits, tops, floors, listed, counters, block)
     exact_logits(head, hidden, penalties, logits, tops, counters, listed)
-    finish(logits, settings, tops, None, out, proof)
-    # These two return at once unless a row is undecided.
+    finish(logits, settings, tops, survey(logits, settings, True)[1] if masses else None, out, proof)
+    # These two return at once unless a row is undecided, which one that needs all the mass never is.
     exact_logits(head, hidden, penalties, logits, tops, proof.undecided)
     return finish(logits, settings, tops, None, out, proof)
-
-
-def _needs_all_mass(options: Options) -> bool:
-    nucleus = not isinstance(options.top_p, Tensor) and options.top_p < 1
-    return nucleus and options.is_number("top_k", 0) and not options.is_number("temperature", 0)

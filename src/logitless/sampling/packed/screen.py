@@ -1,6 +1,5 @@
 """Upper bounds on every logit, and a likely value for each tile's best, from the low-bit codes."""
 
-import triton
 import triton.language as tl
 from torch import Tensor
 
@@ -12,52 +11,13 @@ from logitless.kernels.tiles import tiles_for
 from logitless.sampling.draw_kernels import nan_first
 from logitless.sampling.gumbel_kernels import TILE
 from logitless.sampling.layout import Codes
-from logitless.sampling.packed.codes import (
-    ERROR,
-    FINE,
-    PLANE,
-    RAW,
-    SIZE,
-    Coded,
-    coded_value,
-    fourth_plane,
-    radius_of,
-    with_lane,
-)
+from logitless.sampling.packed.codes import ERROR, FINE, RAW, SIZE, Coded
 from logitless.sampling.packed.exact import penalized
+from logitless.sampling.packed.product import coded_product, coded_value, radius_of, stage_bytes, with_lane
 from logitless.sampling.penalties import Penalties
 
 _SIGMAS = 4.0  # a likely value is this many typical errors below the coded one
-SCREEN = {8: (8, 3), 16: (8, 3), 32: (8, 3), 64: (8, 4)}  # warps and stages, by block
-
-
-@triton.jit
-def _coded_product(
-    codes: tl.tensor,
-    hidden_codes: tl.tensor,
-    tile: tl.tensor,
-    units: tl.tensor,
-    PLANES: tl.constexpr,
-    COLS: tl.constexpr,
-    PTX: tl.constexpr,
-) -> tl.tensor:
-    """`[TILE, COLS]` sums of products of codes."""
-    lane = tl.arange(0, PLANE)
-    left = codes + tile.to(tl.int64) * units * (PLANES * TILE * PLANE)
-    left += tl.arange(0, TILE)[:, None] * PLANE + lane[None, :]
-    right = hidden_codes + tl.arange(0, COLS)[None, :] * PLANE + lane[:, None]
-    total = tl.zeros((TILE, COLS), tl.int32)
-    for _ in range(units):
-        first, second, third = tl.load(left), tl.load(left + TILE * PLANE), tl.load(left + 2 * TILE * PLANE)
-        if PLANES == 4:
-            fourth = tl.load(left + 3 * TILE * PLANE)
-        else:
-            fourth = fourth_plane(first, second, third, PTX)
-        planes = first, second, third, fourth
-        for plane in tl.static_range(4):
-            total = tl.dot(planes[plane], tl.load(right + plane * COLS * PLANE), total, out_dtype=tl.int32)
-        left, right = left + PLANES * TILE * PLANE, right + 4 * COLS * PLANE
-    return total
+SCREEN = {6: (8, 3), 8: (8, 4)}
 
 
 @kernel("rows", "vocab", "units", "suppress_stride")
@@ -80,13 +40,13 @@ def _screen(
     uppers: tl.tensor,
     tops: tl.tensor,
     likely: tl.tensor,
-    PLANES: tl.constexpr,
+    BITS: tl.constexpr,
     BLOCK: tl.constexpr,
     DEPTH: tl.constexpr,
     PTX: tl.constexpr,
 ) -> None:
     tile, tiles = tl.program_id(0), tl.num_programs(0)
-    total = _coded_product(codes, hidden_codes, tile, units, PLANES, BLOCK * DEPTH, PTX).to(tl.float32)
+    total = coded_product(codes, tile, hidden_codes, 0, units, BITS, BLOCK * DEPTH, True, False, PTX)
     if DEPTH == 2:
         coarse, fine = tl.split(tl.reshape(total, (TILE, BLOCK, 2)))
         total = coarse + fine * (1 / FINE)
@@ -134,8 +94,8 @@ def screen(
     likely: Tensor,
 ) -> None:
     rows, tiles = tops.shape
-    warps, stages = SCREEN[coded.block]
-    stage_bytes = PLANE.value * (packed.planes * TILE.value + 4 * coded.block * coded.depth)
+    warps, stages = SCREEN[packed.bits]
+    stages += packed.bits == 6 and coded.block == 64
     _screen[(tiles,)](
         *(
             packed.codes,
@@ -148,10 +108,10 @@ def screen(
         ),
         *(min(1.0, _SIGMAS / head.dim**0.5), head.bias, head.scale, head.softcap, *penalties.arguments()),
         *(uppers, tops, likely),
-        PLANES=packed.planes,
+        BITS=packed.bits,
         BLOCK=coded.block,
         DEPTH=coded.depth,
         PTX=tiles_for(uppers.device).ptx,
         num_warps=warps,
-        num_stages=tiles_for(uppers.device).stages(stage_bytes, stages),
+        num_stages=tiles_for(uppers.device).stages(stage_bytes(packed, coded.block * coded.depth), stages),
     )
