@@ -16,7 +16,7 @@ from logitless.head import product32
 from logitless.loss import linear_log_probs
 
 _IGNORED = -100
-_LOGITS_AT_ONCE = 2**27
+_LOGITS_AT_ONCE = 2**26
 _ALIGNMENT = 16  # with an odd vocabulary, cuBLAS takes a kernel that is several times slower
 
 

@@ -38,7 +38,8 @@ def record_kit(folder: Path, drafter: Drafter, model: Model, texts: Texts) -> Ki
     if not (counts := [len(found) for found in starts if len(found)]):
         raise ValueError("the target ends these texts before any anchor: give other text, or longer windows")
     # Every window stores as many anchors' rows, so one that ends unusually early is left out.
-    stored = min(_STORED_ANCHORS, statistics.median_low(counts))
+    least = statistics.median(counts) / 2
+    stored = min(_STORED_ANCHORS, *(count for count in counts if count >= least))
     numbers = [number for number, found in enumerate(starts) if len(found) >= stored]
     with writing_folder(folder) as draft:
         kit = Kit(
