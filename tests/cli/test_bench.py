@@ -108,3 +108,13 @@ def test_malformed_options_are_refused(arguments, capsys):
     with pytest.raises(SystemExit, match="2"):
         bench("loss", "--flat", *arguments)
     assert f"argument {arguments[0]}" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("op", "peer"), [("sample", "transformers"), ("packed-head", "bare product")])
+def test_draws_are_timed_beside_their_peers(op, peer, capsys):
+    assert (
+        main(["bench", op, "--flat", "--shape", "16x64x300", "--rows", "2", "--seconds", "0", "--json"]) == 0
+    )
+    results = json.loads(capsys.readouterr().out)["results"]
+    assert [result["shape"] for result in results] == [[2, 64, 300]] * 4
+    assert all(any(row["name"] == peer and row["us"] > 0 for row in result["rows"]) for result in results)

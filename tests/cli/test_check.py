@@ -33,10 +33,27 @@ def test_a_cpu_passes_the_portable_path_and_says_why_it_skips_the_others(capsys)
 @pytest.mark.parametrize("path", ["dense", "screened"])
 def test_the_triton_paths_pass(path, capsys, monkeypatch):
     # Float16 runs the same kernels, and the whole table would take the interpreter a minute.
-    chosen = [row for row in check._loss_paths(DEVICE) if (row[0], row[1].dtype) == (path, torch.bfloat16)]
-    monkeypatch.setattr(check, "_loss_paths", lambda device: chosen)
+    chosen = [
+        row
+        for row in check._checks(DEVICE)
+        if row[0].startswith("linear_") and row[1:3] == (path, torch.bfloat16)
+    ]
+    monkeypatch.setattr(check, "_checks", lambda device: chosen)
     assert main(["check"]) == 0
     assert [row[-1] for row in table(capsys)[1]] == ["pass"] * len(chosen)
+
+
+def test_every_system_has_a_self_test(gated_kernels):
+    ops = {row[0] for row in check._checks(DEVICE)}
+    assert {
+        "linear_cross_entropy",
+        "sample",
+        "PackedHead",
+        "denoise",
+        "layers",
+        "speculation",
+        "counter",
+    } <= ops
 
 
 def test_a_wrong_result_fails(capsys, monkeypatch):

@@ -1,8 +1,10 @@
 """What the commands print in common."""
 
+import json
 import platform
 from collections.abc import Sequence
 from importlib import metadata
+from typing import Any
 
 import torch
 
@@ -19,6 +21,8 @@ def environment(device: torch.device) -> dict[str, str]:
         "liger-kernel",
         "cut-cross-entropy",
         "trl",
+        "flashinfer-python",
+        "dflash",
     ):
         for distribution in metadata.distributions(name=package):
             found.setdefault(package, distribution.version)
@@ -27,6 +31,12 @@ def environment(device: torch.device) -> dict[str, str]:
 
 def print_environment(device: torch.device) -> None:
     print(", ".join(f"{key} {value}" for key, value in environment(device).items()))
+
+
+def print_json(device: torch.device, settings: dict[str, Any], results: Any) -> None:
+    print(
+        json.dumps({"environment": environment(device), "settings": settings, "results": results}, indent=1)
+    )
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

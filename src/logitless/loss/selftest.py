@@ -1,20 +1,20 @@
 """The loss engines' self-tests."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from logitless.head import Head
+from logitless.head import DTYPES, Head
 from logitless.kernels.support import unsupported
 from logitless.loss import dense, portable, reference, teacher_blocks
 from logitless.loss.blocks import Blocks
 from logitless.loss.job import ARGMAX, ENTROPY, LOGIT_SUM, LSE, NLL, Asked, Gradients, Job, Needs, Tokens
 from logitless.loss.objective import Statistics
 from logitless.verify.rule import SCREENED_GRADIENT_ERROR, Comparison, compare
-from logitless.verify.selftest import first_use
+from logitless.verify.selftest import Check, first_use
 
 _TOKENS, _DIM, _VOCAB, _RANK = 170, 144, 1400, 16
 
@@ -53,6 +53,26 @@ def triton_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
     if device.type == "cuda" and device.index is None:
         device = torch.device("cuda", torch.cuda.current_device())
     return obstacle("dense", Variant(device, dtype))
+
+
+def checks(device: torch.device) -> Iterator[Check]:
+    for path, dtypes in (("portable", DTYPES), ("dense", DTYPES[:2]), ("screened", DTYPES[:1])):
+        general = path != "screened"
+        for dtype in dtypes:
+            plain = Variant(device, dtype)
+            loaded = plain._replace(bias_dtype=dtype, capped=True, smoothed=general, low_rank=general)
+            cases = [
+                ("cross_entropy", "-", plain),
+                ("cross_entropy", "bias, cap, smoothing, low rank" if general else "bias, cap", loaded),
+                ("log_probs", "entropy", plain._replace(entropy=True, argmax=True)),
+                *(
+                    ("divergence", f"beta {beta}", plain._replace(beta=beta))
+                    for beta in (0.0, 0.5, 1.0)
+                    if general
+                ),
+            ]
+            for op, options, variant in cases:
+                yield f"linear_{op}", path, dtype, options, partial(self_test, path, variant)
 
 
 def dense_blocks(variant: Variant) -> Blocks:

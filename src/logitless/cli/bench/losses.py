@@ -1,7 +1,6 @@
 """Time the losses beside the bare products and the installed peers."""
 
 import argparse
-import json
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +10,7 @@ from logitless.bench import heads, peers, tasks
 from logitless.bench.measure import Row, measure
 from logitless.cli.bench.options import add_head, add_timing, chosen_heads
 from logitless.cli.options import chosen_device
-from logitless.cli.output import environment, print_environment, print_table
+from logitless.cli.output import print_environment, print_json, print_table
 from logitless.loss.dispatch import METHODS
 
 
@@ -79,11 +78,7 @@ def _bench(args: argparse.Namespace) -> int:
             "no_grad": args.no_grad,
             "ignore": args.ignore,
         }
-        print(
-            json.dumps(
-                {"environment": environment(device), "settings": settings, "results": results}, indent=1
-            )
-        )
+        print_json(device, settings, results)
     return 0
 
 
