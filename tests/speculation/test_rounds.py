@@ -74,4 +74,12 @@ def test_bfloat16_rounds_are_one_graph_and_choose_the_targets_tokens(family, ver
     assert_served(report, 2)
     engine = patch_of(patched).kept._engine
     assert len(engine._graphs) == 1 and type(engine.context).__name__ == "FusedContext"
+    with torch.no_grad():
+        taps = stock(text[:, :-1], output_hidden_states=True).hidden_states[1]
+    ((_, values),) = engine.drafting.drafter.keys_and_values(
+        taps, torch.arange(48, device=DEVICE).expand(2, -1)
+    )
+    assert (engine.context.values[0][:, :, :48] - values).norm(dim=-1).max() < 0.1 * values.norm(
+        dim=-1
+    ).mean()
     assert report.acceptance_length > 1.1 and not report.non_finite_rounds

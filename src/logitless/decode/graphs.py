@@ -86,10 +86,27 @@ def _no_collection() -> Iterator[None]:
             gc.enable()
 
 
+@contextmanager
+def alongside(function: Callable[[], object], device: torch.device) -> Iterator[None]:
+    """Call `function` before the block, or, in a graph, on a branch beside it. They must be independent."""
+    branch = _recording_stream(torch.cuda.current_device(), priority=-1) if device.type == "cuda" else None
+    if branch is None or not torch.cuda.is_current_stream_capturing():
+        function()
+        yield
+        return
+    branch.wait_stream(torch.cuda.current_stream())
+    try:
+        with torch.cuda.stream(branch):
+            function()
+        yield
+    finally:
+        torch.cuda.current_stream().wait_stream(branch)
+
+
 @cache
-def _recording_stream(device: int) -> torch.cuda.Stream:
+def _recording_stream(device: int, priority: int = 0) -> torch.cuda.Stream:
     """cuBLAS keeps a workspace for each stream. One first made inside a graph would pin its pool for good."""
-    stream = torch.cuda.Stream(device)
+    stream = torch.cuda.Stream(device, priority)
     with torch.cuda.stream(stream):
         square = torch.zeros(16, 16, device=device)
         torch.addmm(square[0], square, square @ square)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from logitless.decode.engine import LENGTHS, TOKENS, BodyMaker, Engine, HeadMaker
+from logitless.decode.graphs import alongside
 from logitless.decode.loop import columns
 from logitless.dflash.choice import Chooser
 from logitless.dflash.context import Context, open_context
@@ -163,9 +164,13 @@ class Speculator(Engine):
     def _pass(self, read: Tensor) -> Sampled:
         """Both caches take every row. Those of refused drafts lie past the lengths, where nothing reads."""
         passed = self.body.extend(read, self.state[LENGTHS])
-        if read.shape[1] > 1:
-            self.context.add(cast(Tensor, passed.taps), self.state[LENGTHS])
-        return self.verify(read, passed.hidden)
+        if read.shape[1] == 1:
+            return self.verify(read, passed.hidden)
+        # The context's launches are too short to keep memory busy by themselves.
+        with alongside(
+            partial(self.context.add, cast(Tensor, passed.taps), self.state[LENGTHS]), self.device
+        ):
+            return self.verify(read, passed.hidden)
 
     def _rehearse(self, rows: int) -> None:
         """Rehearsed drafts are unwritten memory, which must not reach the embedding."""
