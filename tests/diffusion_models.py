@@ -17,7 +17,7 @@ VOCAB, CANVAS, STEPS = 512, 8, 6
 
 def tiny(dtype=torch.float32, layers=2):
     torch.manual_seed(0)
-    model = thin_model(32, VOCAB, CANVAS, layers)
+    model = thin_model(32, VOCAB, CANVAS, torch.float32, layers)
     # So that the canvas and self-conditioning matter, and entropies lie on both sides of the bound.
     for name, weight in model.named_parameters():
         if "proj" in name:

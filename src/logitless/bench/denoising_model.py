@@ -37,7 +37,7 @@ _VISION = {
 }
 
 
-def thin_model(dim: int, vocab: int, canvas: int, layers: int = 1) -> Any:
+def thin_model(dim: int, vocab: int, canvas: int, dtype: torch.dtype, layers: int = 1) -> Any:
     """Random weights, and one or two narrow layers."""
     from transformers import DiffusionGemmaConfig, DiffusionGemmaForBlockDiffusion
 
@@ -52,7 +52,7 @@ def thin_model(dim: int, vocab: int, canvas: int, layers: int = 1) -> Any:
     config = DiffusionGemmaConfig(
         text_config=text, vision_config=dict(_VISION), canvas_length=canvas, **images
     )
-    return DiffusionGemmaForBlockDiffusion(config).eval().requires_grad_(False)
+    return DiffusionGemmaForBlockDiffusion._from_config(config, dtype=dtype).eval().requires_grad_(False)
 
 
 def from_generate(head: Sample, peers: Container[str], seconds: float) -> list[Row]:
@@ -63,7 +63,7 @@ def from_generate(head: Sample, peers: Container[str], seconds: float) -> list[R
         raise ValueError(f"generate needs canvases of {CANVAS} tokens, a width divisible by 8 and no bias")
     states = head.hidden.view(-1, canvas, dim)
     with device:
-        model = thin_model(dim, vocab, canvas).to(head.weight.dtype)
+        model = thin_model(dim, vocab, canvas, head.weight.dtype)
     model.lm_head.weight.copy_(head.weight)
     model.model.decoder.norm.register_forward_hook(lambda _, __, output: states + 0 * output)
     prompt = torch.zeros(len(states), 8, dtype=torch.int64, device=device)
