@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from logitless.decode.stack.attention import remember
 from logitless.decode.stack.fused import attention_parts, mlp_parts, partial_sums, products
+from logitless.decode.stack.heads import remember
 from logitless.decode.stack.layers import Attention, Cache, Layer, Linear, Norm
 from logitless.decode.stack.rowwise import Stream
 from logitless.dflash import layers
@@ -47,7 +47,7 @@ class FusedContext:
         norms = [*(layer.before_attention for layer in self._layers), _norm(drafter.norm)]
         stream = Stream(drafter.dtype)
         with torch.cuda.device(anchors.get_device()):
-            embedded = F.embedding(tokens.view(1, -1), self._embedding)
+            embedded = self._embedding[tokens.view(1, -1)]
             x = stream.add(embedded, norms[0], gain=float(config.input_embedding_scale))
             for module, layer, cache, next_norm in zip(
                 drafter.layers, self._layers, self._caches, norms[1:], strict=True

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from logitless.decode.body import Body, Passed
-from logitless.decode.stack import selftest
+from logitless.decode.stack import selftest, tiles
 from logitless.decode.stack.layers import Cache, Stack
 from logitless.integrations.decoding.body import ModuleBody
 from logitless.integrations.decoding.layout import Layout
@@ -50,9 +50,10 @@ def accelerated(model: Any, body: Body, taps: Sequence[int] = ()) -> tuple[Body,
         return body, str(error)
     code = frozenset(type(module).forward for module in model.modules())
     heads = tuple((keys.shape[1], keys.shape[3]) for keys in body.keys)
-    if reason := first_use(
-        _trial, "layer", _Variant(weakref.ref(model), code, heads, _outline(stack)), device
-    ):
+    counts = [len(body.keys[0]), 16] if taps else [len(body.keys[0])]  # a step's rows, and a draft's
+    few = frozenset(tiles.row_tile(count) for count in counts if count <= tiles.MOST_ROWS)
+    variant = _Variant(weakref.ref(model), code, heads, _outline(stack), few)
+    if reason := first_use(_trial, "layer", variant, device):
         return body, reason
     return FusedBody(model, stack, body, taps), None
 
@@ -64,6 +65,7 @@ class _Variant(NamedTuple):
     code: frozenset[Any]
     heads: tuple[tuple[int, int], ...]
     outline: Any
+    few: frozenset[int]
 
 
 def _outline(part: Any) -> Any:
@@ -82,7 +84,9 @@ def _trial(path: str, variant: _Variant) -> Results:
     examples = [table.new_empty(0, heads, 0, width) for heads, width in variant.heads]
     with torch.cuda.device(table.get_device()):
         body = ModuleBody(model, Layout(Tail(len(table), len(table)), examples, examples), 1, rows)
-        outcomes = selftest.outcomes(read_stack(model, rows), embed(model)(tokens), variant.heads)
+        outcomes = selftest.outcomes(
+            read_stack(model, rows), embed(model)(tokens), variant.heads, sorted(variant.few)
+        )
         own = selftest.named(body.prefill(tokens, tokens.new_full((1,), rows)).hidden, body.keys, body.values)
     results = outcomes.comparisons()
     for name, truth in outcomes.truth.items():

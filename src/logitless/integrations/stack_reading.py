@@ -55,6 +55,9 @@ def read_stack(model: Any, positions: int) -> Stack:
         if module.training and dropout:
             raise Unreadable(f"{name} applies dropout")
 
+    if model.get_input_embeddings().max_norm is not None:
+        raise Unreadable("its embeddings are renormalized")
+
     reader = _Reader(model, cache(lambda kind: _rotation(decoder, kind, positions)))
     try:
         stack = Stack(
@@ -71,9 +74,12 @@ def read_stack(model: Any, positions: int) -> Stack:
 
 
 def embed(model: Any) -> Callable[[Tensor], Tensor]:
+    """Indexing, since PyTorch's own lookup takes a few tokens one after another."""
     decoder = model.get_decoder()
-    lookup, factor = decoder.embed_tokens.forward, vars(decoder).get("embedding_multiplier")
-    return lookup if factor is None else lambda tokens: lookup(tokens) * factor
+    table, factor = decoder.embed_tokens.weight.detach(), vars(decoder).get("embedding_multiplier")
+    if hasattr(decoder.embed_tokens, "embed_scale"):
+        factor = decoder.embed_tokens.embed_scale.to(table.dtype)
+    return lambda tokens: table[tokens] if factor is None else table[tokens] * factor
 
 
 def _check_code(module: nn.Module, name: str) -> None:

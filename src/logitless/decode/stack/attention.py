@@ -5,130 +5,22 @@ pass with it, and the work follows the real length.
 """
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
 from logitless.decode.stack import tiles
+from logitless.decode.stack.heads import WRITTEN, head_constants, turned_heads, write_tile
 from logitless.decode.stack.layers import Attention, Cache
-from logitless.decode.stack.overlap import prefetch, start_next, wait_for_inputs
-from logitless.decode.stack.rowwise import inverse_rms
+from logitless.decode.stack.overlap import AT_INPUTS, AT_START, AT_SUMS, prefetch, start_next, wait_for_inputs
 from logitless.kernels.launch import kernel
 from logitless.kernels.product import LOG2E, tanh
 from logitless.kernels.tiles import ceil_div
 
-_WRITTEN = tl.constexpr(16)  # positions written at a time
 _LOWEST = tl.constexpr(-1e30)
-_MOST_PARTS = tl.constexpr(32)
+_AHEAD = tl.constexpr(2)  # tiles of keys that are fetched before the inputs are ready
 
 
-@triton.jit
-def _in_fours(pointers: tl.tensor) -> tl.tensor:
-    """One vector width for every dtype gives one layout, so that no load waits for another's conversion."""
-    return tl.max_contiguous(pointers, (1, 4))
-
-
-@triton.jit
-def _turned(
-    starts: tl.tensor,
-    live: tl.tensor,
-    positions: tl.tensor,
-    rotation: tl.tensor,
-    weight: tl.tensor,
-    epsilon: tl.tensor,
-    offset: tl.tensor,
-    WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
-    PAIRS: tl.constexpr,
-) -> tl.tensor:
-    """The heads that begin at `starts`, normalized and rotated."""
-    channel = tl.arange(0, BLOCK)[None, :]
-    inside = live[:, None] & (channel < WIDTH)
-    heads = tl.load(_in_fours(starts[:, None] + channel), inside, 0).to(tl.float32)
-    if PAIRS > 0:
-        turning = live[:, None] & (channel < 2 * PAIRS)
-        partner = (channel + PAIRS) % (2 * PAIRS)
-        partners = tl.load(_in_fours(starts[:, None] + partner), turning, 0).to(tl.float32)
-        angles = rotation + positions[:, None] * (2 * PAIRS) + channel % PAIRS
-        cosines, sines = tl.load(angles, turning, 1), tl.load(angles + PAIRS, turning, 0)
-    if weight is not None:
-        weights = weight + tl.zeros_like(positions)[:, None]
-        scales = tl.load(_in_fours(weights + channel), inside, 0).to(tl.float32) + offset
-        if PAIRS > 0:
-            partners *= tl.load(_in_fours(weights + partner), turning, 0).to(tl.float32) + offset
-        factor = inverse_rms(heads, epsilon, WIDTH)
-        heads *= scales
-    if PAIRS > 0:
-        heads = heads * cosines + tl.where(channel < PAIRS, -partners, partners) * sines
-    if weight is not None:
-        heads *= factor
-    return heads
-
-
-@triton.jit
-def _write(
-    new_keys: tl.tensor,
-    new_values: tl.tensor,
-    stride: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
-    first: tl.tensor,
-    length: tl.tensor,
-    end: tl.tensor,
-    shift: tl.tensor,
-    rotation: tl.tensor,
-    weight: tl.tensor,
-    epsilon: tl.tensor,
-    offset: tl.tensor,
-    WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
-    PAIRS: tl.constexpr,
-) -> None:
-    """Cache one head's new rows, which begin at `length`, at some positions from `first` on, plus `shift`."""
-    positions, channel = first + tl.arange(0, _WRITTEN), tl.arange(0, BLOCK)[None, :]
-    live, source = (positions >= length) & (positions < end), (positions - length).to(tl.int64) * stride
-    inside, at = live[:, None] & (channel < WIDTH), (positions + shift)[:, None] * WIDTH + channel
-    plain = tl.load(_in_fours(new_values + source[:, None] + channel), inside)
-    turned = _turned(
-        new_keys + source, live, positions, rotation, weight, epsilon, offset, WIDTH, BLOCK, PAIRS
-    )
-    tl.store(_in_fours(keys + at), turned, inside)
-    tl.store(_in_fours(values + at), plain, inside)
-
-
-@kernel("rows", "capacity")
-def write_rows(
-    new_keys: tl.tensor,
-    new_values: tl.tensor,
-    stride: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
-    lengths: tl.tensor,
-    rows: tl.tensor,
-    capacity: tl.tensor,
-    rotation: tl.tensor,
-    weight: tl.tensor,
-    epsilon: tl.tensor,
-    offset: tl.tensor,
-    HEADS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
-    PAIRS: tl.constexpr,
-    OVERLAP: tl.constexpr,
-) -> None:
-    start_next(OVERLAP)
-    wait_for_inputs(OVERLAP)
-    head = tl.program_id(0).to(tl.int64)
-    length = tl.load(lengths + head // HEADS).to(tl.int32)
-    source, cached = head // HEADS * rows * stride + head % HEADS * WIDTH, head * capacity * WIDTH
-    first, end = length + tl.program_id(1) * _WRITTEN, tl.minimum(length + rows, capacity)
-    _write(
-        new_keys + source, new_values + source, stride, keys + cached, values + cached, first, length, end, 0,
-        rotation, weight, epsilon, offset, WIDTH, BLOCK, PAIRS,
-    )  # fmt: skip
-
-
-@kernel("rows", "capacity", "window", "early")
+@kernel("rows", "capacity", "window", "handover")
 def attend_in_parts(
     queries: tl.tensor,
     query_stride: tl.tensor,
@@ -151,7 +43,7 @@ def attend_in_parts(
     offset: tl.tensor,
     scale: tl.tensor,
     softcap: tl.tensor,
-    early: tl.tensor,
+    handover: tl.tensor,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -162,12 +54,10 @@ def attend_in_parts(
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     WARPS: tl.constexpr,
-    AHEAD: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """Some queries of one key head, over every `parts`-th tile of its keys."""
-    if early == 1:
-        start_next(OVERLAP)
+    start_next(OVERLAP, handover == AT_START)
     query_tiles = tl.cdiv(rows * GROUP, QUERIES)
     head, first_query = (
         (tl.program_id(0) // query_tiles).to(tl.int64),
@@ -187,22 +77,27 @@ def attend_in_parts(
     first_tile = tl.maximum(length + first_query // GROUP - window + 1, 0) // KEYS
     begin = (first_tile + (part + parts - first_tile % parts) % parts) * KEYS
 
-    if OVERLAP and AHEAD > 0:
+    if OVERLAP:
         thread = tl.arange(0, 32 * WARPS)
         ahead = begin + thread * parts * KEYS
-        size = tl.where((thread < AHEAD) & (first_query == 0), tl.minimum(end - ahead, KEYS) * (2 * WIDTH), 0)
+        size = tl.where(
+            (thread < _AHEAD) & (first_query == 0), tl.minimum(end - ahead, KEYS) * (2 * WIDTH), 0
+        )
         prefetch(keys + ahead * WIDTH, size)
         prefetch(values + ahead * WIDTH, size)
         if PAIRS > 0 and PAIRS % 2 == 0:
             size = tl.where((thread == 0) & (part == 0), (end - length) * (8 * PAIRS), 0)
             prefetch(rotation + length * (2 * PAIRS) + thread, size)
     wait_for_inputs(OVERLAP)
-    if early == 0:
-        start_next(OVERLAP)
+    start_next(OVERLAP, handover == AT_INPUTS)
 
     live, channel = row < rows, tl.arange(0, BLOCK)[None, :]
+    slot = ((sequence * rows + row) * (HEADS * GROUP) + query_head) * parts + part
+    if (begin >= end) & (parts > 1):
+        tl.store(log_sums + slot, _LOWEST, live)
+        return
     starts = queries + (sequence * rows + row) * query_stride + query_head * WIDTH
-    turned = _turned(
+    turned = turned_heads(
         starts,
         live & (positions < end),
         positions,
@@ -217,9 +112,9 @@ def attend_in_parts(
     if new_keys is not None:
         # Programs that share a tile write the same values, so none waits for another.
         source = sequence * rows * stride + head % HEADS * WIDTH
-        for first in tl.range(length // _WRITTEN * _WRITTEN, end, _WRITTEN, num_stages=1):
+        for first in tl.range(length // WRITTEN * WRITTEN, end, WRITTEN, num_stages=1):
             if first // KEYS % parts == part:
-                _write(
+                write_tile(
                     new_keys + source, new_values + source, stride, keys, values, first, length, end, shift,
                     rotation, key_weight, epsilon, offset, WIDTH, BLOCK, PAIRS,
                 )  # fmt: skip
@@ -248,9 +143,7 @@ def attend_in_parts(
         mixed = tl.dot(weights.to(value_tile.dtype), value_tile, mixed * fading[:, None])
         top = new_top
 
-    if early == 2:
-        start_next(OVERLAP)
-    slot = ((sequence * rows + row) * (HEADS * GROUP) + query_head) * parts + part
+    start_next(OVERLAP, handover == AT_SUMS)
     total = tl.maximum(total, 1e-30)
     mixed *= (1 / total)[:, None]
     at, inside = slot[:, None] * WIDTH + channel, live[:, None] & (channel < WIDTH)
@@ -269,48 +162,20 @@ def join_parts(
     parts: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
+    PARTS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     start_next(OVERLAP)
     wait_for_inputs(OVERLAP)
-    head, part, channel = tl.program_id(0).to(tl.int64), tl.arange(0, _MOST_PARTS), tl.arange(0, BLOCK)
+    head, part, channel = tl.program_id(0).to(tl.int64), tl.arange(0, PARTS), tl.arange(0, BLOCK)
     slots = head * parts + part
     logs = tl.load(log_sums + slots, part < parts, float("-inf"))
     inside = (part < parts)[:, None] & (channel < WIDTH)[None, :]
     mixed = tl.load(partial + slots[:, None] * WIDTH + channel[None, :], inside, 0)
     weights = tl.exp2(logs - tl.max(logs))
+    mixed = tl.where(weights[:, None] == 0, 0, mixed)  # a part with no keys wrote nothing
     tl.store(
         out + head * WIDTH + channel, tl.sum(mixed * weights[:, None], 0) / tl.sum(weights), channel < WIDTH
-    )
-
-
-def _head_constants(attention: Attention, cache: Cache) -> dict[str, int]:
-    _, heads, _, width = cache.keys.shape
-    return {
-        "HEADS": heads,
-        "WIDTH": width,
-        "BLOCK": max(16, tiles.power_of_two(width)),
-        "PAIRS": 0 if attention.rotation is None else attention.rotation.shape[2],
-        "OVERLAP": tiles.overlaps(cache.keys.device),
-    }
-
-
-def remember(keys: Tensor, values: Tensor, attention: Attention, cache: Cache, lengths: Tensor) -> None:
-    """Cache `[batch * rows, width]` keys and values from each length on, as far as the capacity."""
-    batch, heads, capacity, _ = cache.keys.shape
-    rows, constants = len(keys) // batch, _head_constants(attention, cache)
-    write_rows[batch * heads, ceil_div(rows, _WRITTEN.value)](
-        keys,
-        values,
-        keys.stride(0),
-        *cache,
-        lengths,
-        rows,
-        capacity,
-        attention.rotation,
-        *(attention.key_norm or (None, 0.0, 0.0)),
-        **constants,
-        launch_pdl=constants["OVERLAP"],
     )
 
 
@@ -321,8 +186,8 @@ def attend(
     (batch, heads, capacity, width), device = cache.keys.shape, queries.device
     count, query_heads = queries.shape[0], queries.shape[1] // width
     rows, group = count // batch, query_heads // heads
-    tile = tiles.attention_tile(device, batch * heads, width, capacity)
-    constants = _head_constants(attention, cache)
+    tile = tiles.attention_tile(device, batch * heads, width, capacity, count)
+    constants = head_constants(attention, cache)
     out = torch.empty(count, query_heads * width, dtype=cache.keys.dtype, device=device)
     partials = count * query_heads * tile.parts if tile.parts > 1 else 1
     partial = torch.empty(partials, width, dtype=torch.float32, device=device)
@@ -346,7 +211,7 @@ def attend(
         *(attention.key_norm or (None, 0.0, 0.0)),
         attention.scale,
         attention.softcap,
-        tile.early,
+        tile.handover,
         **constants,
         GROUP=group,
         CAUSAL=attention.causal,
@@ -354,7 +219,6 @@ def attend(
         QUERIES=tile.queries,
         KEYS=tile.keys,
         WARPS=tile.warps,
-        AHEAD=tile.ahead,
         num_warps=tile.warps,
         num_stages=tile.stages,
         launch_pdl=constants["OVERLAP"],
@@ -367,6 +231,8 @@ def attend(
             tile.parts,
             WIDTH=width,
             BLOCK=constants["BLOCK"],
+            PARTS=tiles.MOST_PARTS,
+            num_warps=tile.join_warps,
             OVERLAP=constants["OVERLAP"],
             launch_pdl=constants["OVERLAP"],
         )

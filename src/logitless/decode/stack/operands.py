@@ -38,9 +38,7 @@ def load_codes(
 
 
 @triton.jit
-def add_products(
-    total: tl.tensor,
-    inputs: tl.tensor,
+def weights_of(
     codes: tl.tensor,
     scales: tl.tensor,
     cols: tl.tensor,
@@ -50,24 +48,27 @@ def add_products(
     WHOLE: tl.constexpr,
     PTX: tl.constexpr,
 ) -> tl.tensor:
-    """Add to `[warps, rows, cols]` sums. The scales of 8-bit rows are left for later."""
+    """`[warps, STEP, cols]`. The scales of 8-bit rows are left for the sums."""
     if BITS == 4:
         WARPS: tl.constexpr = codes.shape[0]
         GROUPS: tl.constexpr = codes.shape[1] // 8
-        ROWS: tl.constexpr = inputs.shape[1]
-        units = _stretches(scales, cols, step, WIDTH // 32, GROUPS, WARPS, WHOLE)[:, :, None, :]
-        units = units.broadcast_to(WARPS, GROUPS, 8, codes.shape[2]).reshape(codes.shape)
-        by_nibble = inputs.reshape(WARPS, ROWS, GROUPS, 2, 2, 8).permute(0, 1, 2, 5, 3, 4)
-        evens, odds = by_nibble.reshape(WARPS, ROWS, GROUPS * 8, 2, 2).split()
-        first, third = evens.split()
-        second, fourth = odds.split()
-        total = tl.dot(first, _nibbles(codes, units, 0, PTX), total)
-        total = tl.dot(second, _nibbles(codes, units, 4, PTX), total)
-        total = tl.dot(third, _nibbles(codes, units, 8, PTX), total)
-        total = tl.dot(fourth, _nibbles(codes, units, 12, PTX), total)
+        COLS: tl.constexpr = codes.shape[2]
+        SPREAD: tl.constexpr = (WARPS, GROUPS, 4, 8, COLS)
+        FLAT: tl.constexpr = (WARPS, GROUPS * 32, COLS)
+        words = codes.reshape(WARPS, GROUPS, 1, 8, COLS).broadcast_to(SPREAD).reshape(FLAT)
+        units = _stretches(scales, cols, step, WIDTH // 32, GROUPS, WARPS, WHOLE)
+        units = units.reshape(WARPS, GROUPS, 1, 1, COLS).broadcast_to(SPREAD).reshape(FLAT)
+        # A load that never happens. Triton unpacks in registers only what comes from loads and constants.
+        nibble = tl.arange(0, 4)
+        shifts = tl.load(scales.cast(tl.pointer_type(tl.int16)) + nibble, tl.program_id(0) < 0, 4 * nibble)
+        weights = _nibbles(
+            words, shifts.reshape(1, 1, 4, 1, 1).broadcast_to(SPREAD).reshape(FLAT), units, PTX
+        )
+    elif BITS == 8:
+        weights = codes.to(tl.bfloat16)
     else:
-        total = tl.dot(inputs, codes.to(inputs.dtype), total)
-    return total
+        weights = codes
+    return weights
 
 
 @triton.jit
@@ -85,20 +86,20 @@ def _stretches(
 
 
 @triton.jit
-def _nibbles(words: tl.tensor, units: tl.tensor, SHIFT: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
+def _nibbles(words: tl.tensor, shifts: tl.tensor, units: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
     if PTX:
         # Under the exponent of 128, a nibble is the bfloat16 128 + nibble. Two neighbours are made at once.
         weights = tl.inline_asm_elementwise(
             "{ .reg .b32 t, one, low, zero; mov.b32 one, 0x3F803F80; mov.b32 low, 0xC308C308; "
-            f"mov.b32 zero, 0x80008000; shr.b32 t, $1, {SHIFT}; "
+            "mov.b32 zero, 0x80008000; and.b32 t, $2, 15; shr.b32 t, $1, t; "
             "lop3.b32 t, t, 0x000F000F, 0x43004300, 0xEA; "
-            "fma.rn.bf16x2 t, t, one, low; fma.rn.bf16x2 $0, t, $2, zero; }",
-            "=r,r,r",
-            [words, units],
+            "fma.rn.bf16x2 t, t, one, low; fma.rn.bf16x2 $0, t, $3, zero; }",
+            "=r,r,r,r",
+            [words, shifts, units],
             dtype=tl.bfloat16,
             is_pure=True,
             pack=2,
         )
     else:
-        weights = (((words >> SHIFT & 15) - 8).to(tl.float32) * units.to(tl.float32)).to(tl.bfloat16)
+        weights = (((words >> shifts & 15) - 8).to(tl.float32) * units.to(tl.float32)).to(tl.bfloat16)
     return weights

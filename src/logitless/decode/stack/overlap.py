@@ -9,11 +9,16 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from logitless.decode.stack import tiles
+
+AT_START, AT_INPUTS, AT_SUMS = map(tl.constexpr, (tiles.AT_START, tiles.AT_INPUTS, tiles.AT_SUMS))
+
 
 @triton.jit
-def start_next(OVERLAP: tl.constexpr) -> None:
-    if OVERLAP:
-        gdc_launch_dependents()
+def start_next(OVERLAP: tl.constexpr, now: tl.tensor = True) -> None:
+    if OVERLAP:  # noqa: SIM102
+        if now:
+            gdc_launch_dependents()
 
 
 @triton.jit

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from logitless.decode.stack import tiles
 from logitless.decode.stack.layers import Linear
-from logitless.decode.stack.overlap import prefetch, start_next, wait_for_inputs
-from logitless.decode.stack.operands import add_products, load_codes, load_inputs
+from logitless.decode.stack.operands import load_codes, load_inputs, weights_of
+from logitless.decode.stack.overlap import AT_INPUTS, AT_START, AT_SUMS, prefetch, start_next, wait_for_inputs
 from logitless.decode.stack.packed import PackedMatrix
 from logitless.kernels.launch import kernel
 from logitless.kernels.tiles import ceil_div, tiles_for
@@ -42,7 +42,7 @@ def _chosen(which: tl.tensor, first: tl.tensor, second: tl.tensor, third: tl.ten
     return tl.where(which == 0, first, tl.where(which == 1, second, third))
 
 
-@kernel("count", "early", "ahead", "pace")
+@kernel("count", "handover", "ahead")
 def multiply(
     x: tl.tensor,
     out: tl.tensor,
@@ -60,8 +60,7 @@ def multiply(
     later_height: tl.tensor,
     outputs: tl.tensor,
     ahead: tl.tensor,
-    pace: tl.tensor,
-    early: tl.tensor,
+    handover: tl.tensor,
     WIDTH: tl.constexpr,
     STEPS: tl.constexpr,
     BITS: tl.constexpr,
@@ -76,8 +75,7 @@ def multiply(
     PTX: tl.constexpr,
 ) -> None:
     """One matrix's outputs, several matrices' side by side, or the second's gated by the first's."""
-    if early == 1:
-        start_next(OVERLAP)
+    start_next(OVERLAP, handover == AT_START)
     row_tiles = tl.cdiv(count, ROWS)
     tile, part = tl.program_id(0) // row_tiles, tl.program_id(2)
     first_row = tl.program_id(0) % row_tiles * ROWS
@@ -106,19 +104,11 @@ def multiply(
         mine = col < tl.minimum(height, (tile + 1) * COLS)
         at = (col.to(tl.int64) * WIDTH + first * SPAN) // (4 if BITS == 4 else 1)
         size = tl.minimum(ahead, tl.minimum(STEPS * SPAN, WIDTH - first * SPAN) * BITS // 8)
-        chunk = size if pace == 0 else 256
-        for done in range(0, size, chunk):
-            sizes = tl.where(mine, tl.minimum(chunk, size - done), 0)
-            prefetch(matrix + at + done // (1 if BITS == 8 else 2), sizes)
-            if ACTIVATION is not None:
-                prefetch(second + at + done // (1 if BITS == 8 else 2), sizes)
-            if pace > 0:
-                tl.inline_asm_elementwise(
-                    "nanosleep.u32 $1; mov.b32 $0, 0;", "=r,r", [pace], tl.int32, False, 1
-                )
+        prefetch(matrix + at, tl.where(mine, size, 0))
+        if ACTIVATION is not None:
+            prefetch(second + at, tl.where(mine, size, 0))
     wait_for_inputs(OVERLAP)
-    if early == 0:
-        start_next(OVERLAP)
+    start_next(OVERLAP, handover == AT_INPUTS)
 
     total = tl.zeros((WARPS, ROWS, COLS), tl.float32)
     gated = tl.zeros((WARPS, ROWS, COLS), tl.float32)
@@ -126,12 +116,13 @@ def multiply(
         step = first + done
         codes = held if STEPS == 1 else load_codes(matrix, cols, step, WIDTH, BITS, STEP, WARPS, WHOLE)
         inputs = load_inputs(x, rows, count, step, WIDTH, STEP, WARPS, WHOLE)
-        total = add_products(total, inputs, codes, scales, cols, step, WIDTH, BITS, WHOLE, PTX)
+        total = tl.dot(inputs, weights_of(codes, scales, cols, step, WIDTH, BITS, WHOLE, PTX), total)
         if ACTIVATION is not None:
             codes = held_up if STEPS == 1 else load_codes(second, cols, step, WIDTH, BITS, STEP, WARPS, WHOLE)
-            gated = add_products(gated, inputs, codes, second_scales, cols, step, WIDTH, BITS, WHOLE, PTX)
-    if early == 2:
-        start_next(OVERLAP)
+            gated = tl.dot(
+                inputs, weights_of(codes, second_scales, cols, step, WIDTH, BITS, WHOLE, PTX), gated
+            )
+    start_next(OVERLAP, handover == AT_SUMS)
     sums = _finished(total, scales, bias, cols, BITS)
     if ACTIVATION is not None:
         sums = activated(sums, ACTIVATION) * _finished(gated, second_scales, second_bias, cols, BITS)
@@ -171,7 +162,7 @@ def product(
     outputs = height + later * later_height
     aligned = width * bits % 128 == 0 and all(m is not None and m.data_ptr() % 16 == 0 for m in operands[::3])
     tile = tile or tiles.product_tile(device, count, outputs, width, bits, activation is not None, divisible)
-    step = tile.warps * tile.step
+    step = tiles.WARPS * tile.step
     steps = ceil_div(width, tile.parts * step)
     parts = ceil_div(width, steps * step)
     out = torch.empty(parts, count, outputs, dtype=dtype, device=device)
@@ -187,8 +178,7 @@ def product(
         later_height,
         outputs,
         tile.ahead,
-        tile.pace,
-        tile.early,
+        tile.handover,
         WIDTH=width,
         STEPS=steps,
         BITS=bits,
@@ -196,13 +186,13 @@ def product(
         ROWS=tile.rows,
         COLS=tile.cols,
         STEP=tile.step,
-        WARPS=tile.warps,
+        WARPS=tiles.WARPS,
         STAGES=tile.stages,
         ALIGNED=aligned,
         maxnreg=168 if steps == 1 else None,  # with a budget, ptxas issues all loads at once
         OVERLAP=overlap,
         PTX=tiles_for(device).ptx,
-        num_warps=tile.warps,
+        num_warps=tiles.WARPS,
         launch_pdl=overlap and chained,
     )
     return out

@@ -13,8 +13,7 @@ from logitless.decode.stack.layers import Attention, Cache, Layer, Linear, Norm,
 from logitless.verify.rule import compare
 from logitless.verify.selftest import Results, Test
 
-_FEW_ROWS = 15
-ROWS = tiles.MOST_ROWS + 1 + _FEW_ROWS
+ROWS = 96
 
 
 class Outcomes(NamedTuple):
@@ -33,10 +32,12 @@ def named(hidden: Tensor, keys: Sequence[Tensor], values: Sequence[Tensor]) -> d
     return {"hidden states": hidden.cpu(), "keys": keys[0].cpu(), "values": values[0].cpu()}
 
 
-def outcomes(stack: Stack, embedded: Tensor, heads: Sequence[tuple[int, int]]) -> Outcomes:
+def outcomes(
+    stack: Stack, embedded: Tensor, heads: Sequence[tuple[int, int]], few: Sequence[int]
+) -> Outcomes:
     """Read `[1, ROWS, width]` embeddings, given each layer's key heads and their width.
 
-    The kernels take many rows and then a few, since those run on different products.
+    The kernels take many rows and then each count of `few`, since those run on different products.
     """
     from logitless.decode.stack import fused
     from logitless.kernels.launch import rehearsing
@@ -49,7 +50,7 @@ def outcomes(stack: Stack, embedded: Tensor, heads: Sequence[tuple[int, int]]) -
             lengths = lengths + rows.shape[1]
         return named(torch.cat(hidden, 1), *zip(*caches, strict=True))
 
-    by_kernels = partial(passes, fused.run, embedded.dtype, ROWS - _FEW_ROWS, _FEW_ROWS)
+    by_kernels = partial(passes, fused.run, embedded.dtype, ROWS - sum(few), *few)
     with rehearsing():
         by_kernels()
     stock, truth = (passes(reference.run, dtype, ROWS) for dtype in (embedded.dtype, torch.float32))
@@ -117,7 +118,7 @@ def random_stack(
 def self_test(device: torch.device, dtype: torch.dtype, loaded: bool) -> Results:
     generator = torch.Generator("cpu").manual_seed(1)
     embedded = torch.randn(1, ROWS, 144, generator=generator, device="cpu").to(device, dtype)
-    return outcomes(random_stack(device, dtype, loaded=loaded), embedded, [(2, 48)]).comparisons()
+    return outcomes(random_stack(device, dtype, loaded=loaded), embedded, [(2, 48)], (1, 15)).comparisons()
 
 
 def checks(device: torch.device) -> Iterator[tuple[str, str, torch.dtype, str, Test]]:
