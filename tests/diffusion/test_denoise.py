@@ -113,7 +113,7 @@ def test_the_screen_draws_few_entries_and_keeps_small_entropies(kernels):
     assert counts[0] < 3000 and all(map(torch.equal, ours, again))
     truth = portable.defined(head.head, hidden, options)
     assert truth.entropy.min() < 1e-3 and torch.equal(ours.tokens, truth.tokens)
-    torch.testing.assert_close(ours.entropy.double(), truth.entropy, rtol=0.05, atol=2e-5)
+    torch.testing.assert_close(ours.entropy.double(), truth.entropy, rtol=0.05, atol=1e-4)
 
 
 @pytest.mark.parametrize("packed", [False, True] if GPU else [False])

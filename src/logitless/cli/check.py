@@ -11,7 +11,7 @@ from logitless.cli.output import print_environment, print_table
 from logitless.kernels.support import unsupported
 from logitless.verify.selftest import Check, run_isolated
 
-# Each has a `checks(device)`. The first are listed on any machine; the others need Triton to say what they run.
+# Each has a `checks(device)`. The second group needs Triton even to list its tests.
 _ANYWHERE = ("loss.selftest", "sampling.selftest", "sampling.denoising.selftest", "sampling.canvas_selftest")
 _WITH_TRITON = (
     "decode.stack.selftest",

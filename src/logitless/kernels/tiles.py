@@ -25,6 +25,8 @@ class Tiles(NamedTuple):
     screen: Tile  # the same in int8
     listed: Tile  # logits of listed rows; `cols` must be 128
     combine: Tile  # weighted sums of listed rows
+    weigh: Tile  # logits of a canvas; `cols` is a multiple of 128
+    gather: Tile  # its sums of listed rows; the list is a load behind a load, so a buffer takes two stages
     copy_engine: bool  # tensor descriptors are served by hardware
     fast_int8: bool  # Triton's int8 product outruns its 16-bit one
     ptx: bool = True
@@ -47,6 +49,8 @@ _HOPPER = Tiles(
     screen=Tile(128, 128, 4, 3, resident=2),
     listed=Tile(128, 64, 4, 3),
     combine=Tile(128, 64, 4, 5),
+    weigh=Tile(128, 64, 4, 3, resident=2),
+    gather=Tile(256, 64, 8, 7),
     copy_engine=True,
     fast_int8=True,
     shared_bytes=232_448,
@@ -57,6 +61,8 @@ _COMPACT = Tiles(
     screen=Tile(128, 64, 4, 4),
     listed=Tile(128, 32, 4, 4),
     combine=Tile(128, 32, 4, 4),
+    weigh=Tile(128, 32, 4, 4, resident=2),
+    gather=Tile(128, 32, 4, 5),
     copy_engine=False,
     fast_int8=True,
 )

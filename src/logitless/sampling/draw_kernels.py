@@ -228,7 +228,7 @@ def finish(
 
 def draw(logits: Tensor, options: Options, stats: bool) -> Sampled:
     logits = logits if logits.stride(1) == 1 else logits.contiguous()
-    settings = settle(options, *logits.shape, logits.device)
+    settings = settle(options, len(logits), logits.shape[1], logits.device)
     return finish(
         logits,
         settings,

@@ -131,7 +131,7 @@ def _number(name: str, value: Any) -> float | int:
     dtype, least, most, meaning = _LIMITS[name]
     if not isinstance(value, numbers.Real if dtype.is_floating_point else numbers.Integral):
         raise TypeError(f"{name} must be {meaning}, not {value!r}")
-    number = float(value) if dtype.is_floating_point else int(value)
+    number = float(value) if dtype.is_floating_point else int(value)  # type: ignore[call-overload]
     if not least <= number <= most or number == math.inf:
         raise ValueError(f"{name} must be {meaning}, not {value}")
     return number - 2**64 if not dtype.is_floating_point and number >= 2**63 else number

@@ -164,7 +164,7 @@ def packed_copy(head: Head, hidden: Tensor, bits: int) -> layout.Codes:
 
 def _packing(_: str, variant: Variant) -> Results:
     """The codes stand for the head. What the bounds are worth shows in the draws' own test."""
-    head, hidden, _ = problem(variant)
+    head, hidden = problem(variant)[:2]
     with on_device(variant.device):
         packed = packed_copy(moved(head, variant.device), hidden.to(variant.device), variant.bits)
     restored = layout.restored(moved(packed, hidden.device))[:_VOCAB]

@@ -29,14 +29,16 @@ _SOFT_ROUNDINGS = tl.constexpr(1.3)  # allowed on top, likewise, as the bound on
 # An entry is certain above a probability that is one of these levels, scaled down for a confident row.
 _LEVELS = tl.constexpr(16)
 _HIGHEST = tl.constexpr(-6.5)
+_FINE = tl.constexpr(16)  # leads are whole numbers, so many to a rung
+_FAR = tl.constexpr(2**14)
 _RAREST = tl.constexpr(-16.0)  # the log of the lowest chance
-DRAW = {"HEIGHT": 128, "num_warps": 4}
+DRAW = {"num_warps": 2}
 
 
 class Listed(NamedTuple):
     entries: Tensor  # rising ids
     log_weights: Tensor
-    count: Tensor
+    length: Tensor
 
 
 @kernel("rows", "vocab")
@@ -58,18 +60,19 @@ def _appraise(
     TILES: tl.constexpr,
     PTX: tl.constexpr,
 ) -> None:
-    """Each cell's lead (a level that makes its best certain) and each level's variances less their budgets.
+    """Each level's variances less their budgets, and how far each cell's best leads the argmax and level 0.
 
-    A cell's first fact becomes an upper bound, and the row's likeliest winner takes the podium.
+    A cell's first facts become bounds on its coded logits and their errors. A likely winner takes the podium.
     """
     row, tile, tiles = tl.program_id(0), tl.arange(0, TILES), tl.cdiv(vocab, TILE)
     cell, live, hidden = cells + row * tiles + tile, tile < tiles, hidden + row * dim
     best, mass = tl.load(cell, live, LOWEST), tl.load(cell + rows * tiles, live, 0.0)
-    upper = best + tl.abs(best) * 2**-13 + tl.abs(scale) * tl.load(cell + 2 * rows * tiles, live, 0.0)
-    slope = 1.0
-    if softcap is not None:  # a cap never stretches a distance
-        upper, slope = upper + softcap * 2**-10, tl.maximum(1 - (best / softcap) * (best / softcap), 0.0)
-    upper = nan_first(upper + mass * 0.0)  # what is not finite bounds nothing
+    # Neither of these is finite where something was not, and then bounds nothing.
+    most = nan_first(best + tl.abs(best) * 2**-13 + mass * 0.0)
+    radius, slope = nan_first(tl.abs(scale) * tl.load(cell + 2 * rows * tiles, live, 0.0)), 1.0
+    if softcap is not None:
+        most, ratio = most + softcap * 2**-10, tl.minimum(_squared(best / softcap), 1.0)
+        slope = (1 - ratio) * (1 + ratio / 3)  # of the cap, times the uncapped logit over the capped
     coldness, top = coldness_of(settings, row), tl.max(best)
     first_key, second_key = keys_of(settings, row)
     entry = tl.minimum(tile * TILE + (best.to(tl.int32, bitcast=True) & (TILE - 1)), vocab - 1)
@@ -86,14 +89,14 @@ def _appraise(
         luckiest,
         False,
     )
-    tl.store(cell, upper, live)
+    tl.store(cell, most, live)
+    tl.store(cell + rows * tiles, radius, live)
 
     total = tl.sum(tl.exp(scaled) * mass)
     log_best, confidence = scaled - tl.log(total), 0.5 * tl.log(tl.maximum(1 - 1 / total, 1e-4))
-    rivalry = (upper - least_top) * coldness + (0.501 * RUNG + _HIGHEST)
-    tl.store(
-        leads + tile * rows + row, tl.maximum(nan_first(rivalry), nan_first(log_best - confidence)), live
-    )
+    rivalry = (most + radius - least_top) * coldness + 0.501 * RUNG
+    both = (_in_fine_steps(rivalry) << 16) | (_in_fine_steps(log_best - confidence) & 0xFFFF)
+    tl.store(leads + tile * rows + row, both, live)
 
     share, log_best = tl.exp(log_best), tl.maximum(log_best, -99.0)
     others = share * tl.maximum(mass - 1, 0.0)
@@ -109,6 +112,11 @@ def _appraise(
     own = excesses + row * (2 * _LEVELS) + tl.arange(0, _LEVELS)
     tl.store(own, variance * _squared(1 - level - entropy) - entropy_budget)
     tl.store(own + _LEVELS, variance - soft_budget)
+
+
+@triton.jit
+def _in_fine_steps(nats: tl.tensor) -> tl.tensor:
+    return tl.ceil(tl.minimum(tl.maximum(nan_first(nats) * (_FINE / RUNG), -_FAR), _FAR)).to(tl.int32)
 
 
 @triton.jit
@@ -129,7 +137,7 @@ def _pick_level(excesses: tl.tensor, rows: tl.tensor, level: tl.tensor, ROWS: tl
     fits = (tl.sum(tl.load(own, row < rows, 0.0), 0) <= 0) & (
         tl.sum(tl.load(own + _LEVELS, row < rows, 0.0), 0) <= 0
     )
-    tl.store(level, tl.max(tl.where(fits, _levels(), NOTHING)))
+    tl.store(level, tl.min(tl.where(fits, _in_fine_steps(-_levels()), 2 * _FAR)))
 
 
 @kernel("rows", "vocab")
@@ -142,19 +150,21 @@ def _draw_entries(
     vocab: tl.tensor,
     log_weights: tl.tensor,
     counts: tl.tensor,
-    HEIGHT: tl.constexpr,
+    ROWS: tl.constexpr,
 ) -> None:
-    tile, pair = tl.program_id(0), tl.arange(0, TILE // 2)
-    even = tl.full((HEIGHT, TILE // 2), NOTHING, tl.float32)
-    odd = even
-    for start in range(0, rows, HEIGHT):
-        row = tl.minimum(start + tl.arange(0, HEIGHT), rows - 1)[:, None]
-        lead = tl.load(leads + tile * rows + row)
-        both = tl.load(rungs + (tile.to(tl.int64) * rows + row) * (TILE // 2) + pair[None, :]).to(tl.int32)
-        even = tl.maximum(even, lead - (both & 15).to(tl.float32) * RUNG)
-        odd = tl.maximum(odd, lead - (both >> 4).to(tl.float32) * RUNG)
+    tile, word = tl.program_id(0), tl.arange(0, TILE // 8)
+    row = tl.minimum(tl.arange(0, ROWS), rows - 1)
+    eights = tl.load(
+        rungs.to(tl.pointer_type(tl.int32)) + (tile.to(tl.int64) * rows + row[:, None]) * (TILE // 8) + word
+    )
+    both = tl.load(leads + tile * rows + row)
+    cell_leads = tl.maximum(both >> 16, ((both << 16) >> 16) + tl.load(level))
     entry = tile * TILE + tl.arange(0, TILE)
-    lead = nan_first(tl.interleave(tl.max(even, 0), tl.max(odd, 0)) - tl.load(level))
+    for turn in tl.static_range(8):  # the store puts them in order
+        most = tl.max(cell_leads[:, None] - ((eights >> 4 * turn) & 15) * _FINE, 0)
+        tl.store(log_weights + tile * TILE + word * 8 + turn, most * (RUNG / _FINE))
+    tl.debug_barrier()
+    lead = tl.load(log_weights + entry)
     log_chance = tl.minimum(tl.maximum(lead, _RAREST), 0.0)
     # One uniform number a tile spaces its draws evenly, which steadies the sums.
     chance = tl.where(log_chance < 0, (tl.exp(log_chance) * 2**23 + 0.5).to(tl.int32), 2**23)
@@ -191,9 +201,8 @@ def choose(
 ) -> Listed:
     _, rows, tiles = cells.facts.shape
     table, group = table_size(tiles), 8
-    leads, excesses, level = (
-        settings.new_empty(size) for size in (tiles * rows, rows * 2 * _LEVELS.value, 1)
-    )
+    leads = settings.new_empty(tiles, rows, dtype=torch.int32)
+    excesses, level = settings.new_empty(rows, 2 * _LEVELS.value), leads.new_empty(1)
     drawn_weights, counts = (
         settings.new_empty(tiles * TILE.value),
         settings.new_empty(tiles, dtype=torch.int32),
@@ -208,7 +217,7 @@ def choose(
     )
     _pick_level[(1,)](excesses, rows, level, ROWS=most_rows, num_warps=8)
     _draw_entries[(tiles,)](
-        leads, cells.rungs, level, settings, rows, head.vocab, drawn_weights, counts, **DRAW
+        leads, cells.rungs, level, settings, rows, head.vocab, drawn_weights, counts, ROWS=most_rows, **DRAW
     )
     _list_entries[(triton.cdiv(tiles, group),)](
         drawn_weights, counts, tiles, *listed, TILES=table, GROUP=group, num_warps=4

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from logitless.head import Head, product32
 from logitless.kernels.product import operand
-from logitless.kernels.tiles import ROWS, Tile, ceil_div, round_up, tiles_for
+from logitless.kernels.tiles import ROWS, ceil_div, round_up, tiles_for
 from logitless.sampling.denoising.choice import Listed, choose
 from logitless.sampling.denoising.exact import FACTS, add_listed_rows, close_rows, fold_cells, weigh_cells
-from logitless.sampling.denoising.race import GROUP, race
+from logitless.sampling.denoising.race import race
 from logitless.sampling.denoising.result import Denoised
 from logitless.sampling.denoising.screen import screen
 from logitless.sampling.layout import Codes
@@ -19,12 +19,7 @@ from logitless.sampling.settings import settle
 
 CANVAS = 256  # rows at a time: enough for the products to outlast reading the head
 SLICE = 65_536  # entries at a time
-TUNE = {
-    "dense": Tile(256, 64, 8, 3, resident=1),
-    "listed": Tile(256, 64, 8, 4, resident=1),
-    "add": Tile(256, 64, 8, 3),
-    "race": 4,
-}
+RACE = {"GROUP": 128, "SWEEP": 8, "num_warps": 4}
 
 
 def denoise(
@@ -38,7 +33,7 @@ def denoise(
         listed = None if packed is None else canvas.screen(packed)
         canvas.finish(listed, Denoised(*own[2:]))
         if counts is not None and listed is not None:
-            counts.append(listed.count)
+            counts.append(listed.length)
         del canvas
     return out
 
@@ -65,7 +60,7 @@ class _Canvas:
             self.shapes,
             self.settings.new_empty,
         )
-        tile, add = TUNE["dense" if listed is None else "listed"], TUNE["add"]
+        tile, add = shapes.weigh, shapes.gather
         blocks, columns = ceil_div(rows, ROWS), ceil_div(dim, add.cols)
         splits = 1 if listed is None else max(1, shapes.multiprocessors // (blocks * columns))
         probabilities = self.room[: rows * SLICE].view(rows, SLICE)
@@ -103,8 +98,7 @@ class _Canvas:
                 add_listed_rows[(blocks, columns, splits)](
                     *(probabilities, head.weight, entries, count, first, rows, dim, sums),
                     SLICE=SLICE,
-                    # The list is a load behind a load, so a buffer takes two stages.
-                    **add._replace(stages=2 * add.stages + 1).options(),
+                    **add.options(),
                 )
         close_rows[(rows, ceil_div(dim, 1024))](
             running, self.settings, self.podium, entries, sums, head.vocab, splits, dim, *out
@@ -120,13 +114,13 @@ class _Canvas:
         tiles: int,
         cols: int,
     ) -> None:
-        head, groups = self.head, ceil_div(tiles, GROUP.value)
-        scratch = cells.new_empty(self.rows, groups, GROUP.value, dtype=torch.int32)
+        head, groups = self.head, ceil_div(tiles, RACE["GROUP"])
+        scratch = cells.new_empty(self.rows, groups, RACE["GROUP"], dtype=torch.int32)
         race[(self.rows, groups)](
             *(cells, rungs, probabilities, running, first, tiles, self.settings, head.weight, self.hidden),
             *(self.rows, head.vocab, head.dim, *head[1:4], scratch, self.podium),
             SLICE=SLICE,
             COLS=cols,
             PTX=self.shapes.ptx,
-            num_warps=TUNE["race"],
+            **RACE,
         )

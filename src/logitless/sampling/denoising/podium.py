@@ -6,6 +6,7 @@ import triton.language as tl
 from logitless.kernels.product import to_logits
 
 _LAST_ID = tl.constexpr(2**31 - 1)
+_WIDTH = tl.constexpr(1024)
 
 
 @triton.jit
@@ -46,10 +47,10 @@ def one_logit(
     softcap: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor]:
     """An entry's float32 logit, and a value that it reaches in whatever order it is summed."""
-    products = tl.zeros((4096,), tl.float32)
+    products = tl.zeros((_WIDTH,), tl.float32)
     sizes, row = products, weight + entry.to(tl.int64) * dim
-    for start in range(0, dim, 4096):
-        k = start + tl.arange(0, 4096)
+    for start in tl.range(0, dim, _WIDTH, loop_unroll_factor=4):
+        k = start + tl.arange(0, _WIDTH)
         product = tl.load(row + k, k < dim, 0.0).to(tl.float32) * tl.load(hidden + k, k < dim, 0.0)
         products, sizes = products + product, sizes + tl.abs(product)
     total, rounding = tl.sum(products), tl.sum(sizes) * (dim * 1.25 + 128) * 2**-23

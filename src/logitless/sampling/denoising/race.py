@@ -3,6 +3,7 @@
 The bounds come from the screen's rungs or, without a screen, from a slice's rounded probabilities.
 """
 
+import triton
 import triton.language as tl
 
 from logitless.kernels.launch import kernel
@@ -15,8 +16,14 @@ from logitless.sampling.gumbel_kernels import TILE, noise_bound, noisy
 from logitless.sampling.search import LAST, list_tiles
 from logitless.sampling.settings import coldness_of, filters_of, keys_of
 
-GROUP = tl.constexpr(128)  # tiles that one program answers for
-_SWEEP = tl.constexpr(8)
+
+@triton.jit
+def _widened(coded: tl.tensor, radius: tl.tensor, softcap: tl.tensor) -> tl.tensor:
+    """An upper bound on a logit. The cap shrinks its radius, the more the higher it lies."""
+    if softcap is not None:
+        ratio = tl.minimum(tl.maximum(coded / softcap, 0.0), 1.0)
+        radius *= tl.where(2 * radius < softcap, 1 - ratio * ratio, 1.0)  # so that it rises with `coded`
+    return coded + radius
 
 
 @kernel("rows", "vocab", "first", "tiles")
@@ -40,16 +47,21 @@ def race(
     podium: tl.tensor,
     SLICE: tl.constexpr,
     COLS: tl.constexpr,
+    GROUP: tl.constexpr,
+    SWEEP: tl.constexpr,
     PTX: tl.constexpr,
 ) -> None:
-    """`tiles` tiles from entry `first` on. `cells` holds the bounds on their tops."""
+    """`tiles` tiles from entry `first` on. A program answers for `GROUP` of them."""
     row, group, groups = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     coldness, best = coldness_of(settings, row), score_to_beat(podium + row)
     first_key, second_key = keys_of(settings, row)
     own, lane = group + tl.arange(0, GROUP) * groups, tl.arange(0, TILE)[None, :]  # likely ids are neighbours
     if rungs is not None:
         cells += row * tiles
-        tops = tl.load(cells + own, own < tiles, NOTHING)
+        radii = cells + rows * tiles
+        tops = _widened(
+            tl.load(cells + own, own < tiles, NOTHING), tl.load(radii + own, own < tiles, 0.0), softcap
+        )
     else:
         tops = tl.load(cells + row * (SLICE // COLS) + own // (COLS // TILE), own < tiles, NOTHING)
         lse = tl.load(running + row * FACTS + TOP) * coldness + tl.log(
@@ -60,14 +72,15 @@ def race(
     racing = (filters_of(settings, row)[0] != 1) & (tl.abs(best) < EVERYTHING)
     listed = scratch + (row * groups + group) * GROUP
     count = list_tiles(listed, racing & (own < tiles) & (promise >= best))
-    for start in range(0, count, _SWEEP):
-        slot = start + tl.arange(0, _SWEEP)[:, None]
+    for start in range(0, count, SWEEP):
+        slot = start + tl.arange(0, SWEEP)[:, None]
         own_tile = group + tl.load(listed + tl.minimum(slot, count - 1)) * groups
         if rungs is not None:
             both = tl.load(rungs + (own_tile.to(tl.int64) * rows + row) * (TILE // 2) + lane // 2).to(
                 tl.int32
             )
-            upper = tl.load(cells + own_tile) * coldness - (((both >> (lane % 2 * 4)) & 15) - 0.501) * RUNG
+            below = tl.maximum(((both >> (lane % 2 * 4)) & 15) - 0.501, 0.0) * (RUNG / coldness)
+            upper = _widened(tl.load(cells + own_tile) - below, tl.load(radii + own_tile), softcap) * coldness
         else:  # rounded twice, and perhaps to a subnormal
             rounded = tl.load(probabilities + row * SLICE + own_tile * TILE + lane).to(tl.float32)
             upper = lse + tl.log(rounded * (1 + 2**-6) + 2**-24)

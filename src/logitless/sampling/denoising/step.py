@@ -35,7 +35,7 @@ def denoise(
         temperature: A number, one value a sequence, or one a position. `seed` and `step` are as in `sample`.
         method: "screened" needs a `PackedHead`. It finishes exactly the entries that could be drawn and a
             weighted sample of the rest, all of them where its error budget calls for that. "auto" screens
-            whenever it is given a bfloat16 head's low-bit copy.
+            whenever it is given a bfloat16 head's 8-bit copy.
 
     Returns:
         `(tokens, argmax, entropy, soft_embeddings)`: the draw and the argmax that `sample` gives from the
@@ -55,8 +55,8 @@ def denoise(
             raise ValueError(
                 "give bias, logit_scale and softcap to the PackedHead, whose own differ from these"
             )
-        # Float16 rounds so little that the screen's error budget would list most of the head.
-        if method == "screened" or (method == "auto" and rows.dtype == torch.bfloat16):
+        # Six bits leave too many rivals, and float16's rounding too small an error budget, for a gain.
+        if method == "screened" or (method == "auto" and weight.bits == 8 and rows.dtype == torch.bfloat16):
             packed = weight.current_codes()
     elif method == "screened":
         raise ValueError('method="screened" needs a PackedHead in place of weight')
