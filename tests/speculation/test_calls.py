@@ -48,7 +48,7 @@ def test_a_useless_drafter_is_dropped_and_the_text_goes_on():
     stock, patched, report = trio()
     options = {"max_new_tokens": 60, "repetition_penalty": 1.3, **ENDLESS}
     assert_same_text(stock, patched, **options)
-    assert report.drafters_dropped == 1 and 3 * 12 <= report.rounds <= 3 * 16
+    assert report.drafters_dropped == 1 and 3 * 5 <= report.rounds <= 3 * 14
     assert "1 dropped the drafter" in str(report)
     first = report.rounds
     assert_same_text(stock, patched, **options)

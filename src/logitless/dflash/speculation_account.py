@@ -12,10 +12,11 @@ from logitless.dflash.speculation_reference import NON_FINITE
 
 # For a GPU and a CPU: the bytes that could be read while a layer is launched, and the rows that double the
 # time of a product.
-_GPU, _CPU = (50e6, 192), (5e6, 12)
+_GPU, _CPU = (50e6, 192), (5e6, 6)
 _USUAL_CHANCE = 0.8  # that a good drafter's next draft is accepted
-# What may be lost before giving up, in rounds that keep no draft: at first, and after a good run.
-_FIRST_CREDIT, _MOST_CREDIT = 12, 96
+# At first, rounds may lose what so many that keep no draft do, but at most so many steps.
+_TRIAL_ROUNDS, _TRIAL_STEPS = 12, 6
+_SAVINGS = 8  # a good run saves up to this many times as much
 
 
 class Work(NamedTuple):
@@ -63,7 +64,8 @@ class Account:
         self.tally = Tally()
         self._starts = self._lengths = lengths
         self._end, self._cost = max(lengths) + budget, cost
-        self._credit, self._progress = _FIRST_CREDIT * (cost - 1), 0
+        self._credit, self._progress = min(_TRIAL_ROUNDS * (cost - 1), _TRIAL_STEPS), 0
+        self._most_credit = _SAVINGS * self._credit
         self._unseen: deque[int] = deque()
 
     @property
@@ -90,4 +92,4 @@ class Account:
         running = [now - start for now, start, status in sequences if status == RUNNING]
         if running and self.pays:
             earned, self._progress = min(running) - self._progress, min(running)
-            self._credit = min(self._credit + earned - self._cost, _MOST_CREDIT * (self._cost - 1))
+            self._credit = min(self._credit + earned - self._cost, self._most_credit)
