@@ -169,9 +169,9 @@ def test_a_scheduler_and_groups_set_both_rates():
 
 
 def test_the_default_rate_follows_the_width():
-    layers = CounterLinear(144, 2), CounterLinear(576, 2)
+    layers = CounterLinear(16, 2), CounterLinear(576, 2)
     rates = [CounterOptimizer(layer.named_parameters()).param_groups[0]["lr"] for layer in layers]
-    assert rates == pytest.approx([0.01, 0.005])
+    assert rates == pytest.approx([0.01, 0.0025])
 
 
 def test_training_without_an_owner_is_an_error():

@@ -185,8 +185,8 @@ def test_a_stack_past_two_billion_weights(gated_kernels):
     update(state, gradient, RULE, faults=torch.zeros((), dtype=torch.int32, device=DEVICE))
     truth = reference.step(last, gradient[-1], RULE, reference.draws_for(last, 341 * 4096))
     assert selftest.compare_codes(last._replace(codes=state.codes[-1]), truth).passed
-    assert (state.codes[:-1] == last.codes).all()
     del gradient
+    assert all(torch.equal(idle, last.codes) for idle in state.codes[:-1])
     dense = expand(state.codes, state.scale, 1536, 11, torch.bfloat16)
     assert torch.equal(dense[-1], expand(state.codes[-1], state.scale[-1], 1536, 11, torch.bfloat16))
 

@@ -38,7 +38,9 @@ def update_runs(shape: tuple[int, ...], device: torch.device) -> dict[str, Step]
     source = torch.ones(prod(shape) * 7 // 4, dtype=torch.uint8, device=device)
     return _warmed(
         {
-            "counter update": partial(update, state, dense.grad, Rule(3e-3, 2e-4, 0.9, 1e-8), faults=faults),
+            "counter update": partial(
+                update, state, dense.grad, Rule(1e-3, 2e-4, 0.99, 1e-8, True), faults=faults
+            ),
             "fused bfloat16 AdamW": torch.optim.AdamW([dense], fused=True).step,
             "floor: moving 3.5 bytes a weight": partial(torch.empty_like(source).copy_, source),
         }

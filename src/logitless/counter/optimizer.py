@@ -161,9 +161,9 @@ def _matrix_in(entry: Tensor | tuple[str, Tensor]) -> CounterMatrix | None:
 
 
 def _usual_rate(matrices: list[CounterMatrix]) -> float:
-    """A step should move a counter by a tick or two, and weights shrink with the root of their width."""
+    """The best rate measured falls with the rows' width, as AdamW's does."""
     weights, rows = sum(x.handle.numel() for x in matrices), sum(x.scale.numel() for x in matrices)
-    return 0.12 / math.sqrt(weights / rows)
+    return min(0.01, 1.44 * rows / weights)
 
 
 def _check_options(group: dict[str, Any]) -> None:
