@@ -302,6 +302,8 @@ def test_generate_is_routed_when_the_loss_is_not():
     assert_served(report)
     outputs = patched(**{name: value.to(DEVICE) for name, value in batch().items()})
     assert outputs.loss == outputs.logits.sum() and report.calls == 0
+    patched.loss_function = stock.loss_function
+    assert logitless.patch(patched) is report and report
 
 
 def test_lora_is_followed_as_it_is_disabled_and_merged():

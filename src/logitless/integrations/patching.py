@@ -51,6 +51,8 @@ def patch(
             raise ValueError(
                 f"the model is already patched with bitwise={existing.bitwise}: unpatch it first"
             )
+        if not (bitwise or existing.fuses_loss or existing.denoises):  # the loss's obstacle may be gone
+            existing.fuses_loss = _examine(core, existing)
         return existing.report
     planned = ModelPatch(Report(type(core).__name__), bitwise)
     if _examine_diffusion(core, planned):
