@@ -20,7 +20,7 @@ def launch():
     stack = selftest.random_stack(cpu, dtype, width=1024, inner=1024, heads=(4, 1, 256), loaded=True)
     x = torch.zeros(16, 1024, dtype=dtype)
     overlap = tiles.tiles_for(cpu).copy_engine
-    shared = tiles.attention_tile(cpu, 1, 256, 128, 1)._replace(parts=2)
+    shared = tiles.attention_tile(cpu, 1, 4, 256, 128, 1)._replace(parts=2)
     with (
         rehearsing(),
         mock.patch.multiple(tiles, overlaps=lambda _: overlap, attention_tile=lambda *_: shared),

@@ -19,6 +19,7 @@ from logitless.integrations.stack_reading import FAMILIES, embed, read_stack  # 
 
 SLIDING = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
 LONG = {"rope_type": "longrope", "short_factor": [1.5] * 4, "long_factor": [9.0] * 4, "rope_theta": 1e4}
+EAGER = {"attn_implementation": "eager"}
 MODELS = {
     "llama": {
         "attention_bias": True,
@@ -36,7 +37,7 @@ MODELS = {
     "granite": {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "attention_multiplier": 0.1},
     "phi3": {"rope_parameters": LONG | {"partial_rotary_factor": 0.5}, "max_position_embeddings": 16384},
     "gemma": {},
-    "gemma2": SLIDING | {"attn_logit_softcapping": 0.5, "attn_implementation": "eager"},
+    "gemma2": SLIDING | {"attn_logit_softcapping": 0.5},
     "gemma3_text": SLIDING,
 }
 TOKENS = torch.randint(50, (2, 14), generator=torch.Generator().manual_seed(0)).to(DEVICE)
@@ -77,9 +78,7 @@ def test_every_family_is_tested():
     assert {name.removesuffix("_text") for name in MODELS} == set(FAMILIES)
 
 
-@pytest.mark.parametrize(
-    ("family", "changes"), [*((family, {}) for family in MODELS), ("gemma2", {"attn_implementation": "sdpa"})]
-)
+@pytest.mark.parametrize(("family", "changes"), [*((family, {}) for family in MODELS), ("gemma2", EAGER)])
 def test_the_reading_is_the_model(family, changes):
     model = tiny(family, torch.float32, **changes)
     caches = [Cache(*torch.zeros(2, 2, 1, 14, 16, device=DEVICE)) for _ in range(2)]

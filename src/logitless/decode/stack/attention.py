@@ -186,7 +186,7 @@ def attend(
     (batch, heads, capacity, width), device = cache.keys.shape, queries.device
     count, query_heads = queries.shape[0], queries.shape[1] // width
     rows, group = count // batch, query_heads // heads
-    tile = tiles.attention_tile(device, batch * heads, width, capacity, count)
+    tile = tiles.attention_tile(device, batch * heads, group, width, capacity, count)
     constants = head_constants(attention, cache)
     out = torch.empty(count, query_heads * width, dtype=cache.keys.dtype, device=device)
     partials = count * query_heads * tile.parts if tile.parts > 1 else 1
@@ -218,8 +218,8 @@ def attend(
         ASIDE=attention.aside,
         QUERIES=tile.queries,
         KEYS=tile.keys,
-        WARPS=tile.warps,
-        num_warps=tile.warps,
+        WARPS=tiles.WARPS,
+        num_warps=tiles.WARPS,
         num_stages=tile.stages,
         launch_pdl=constants["OVERLAP"],
     )
@@ -232,7 +232,7 @@ def attend(
             WIDTH=width,
             BLOCK=constants["BLOCK"],
             PARTS=tiles.MOST_PARTS,
-            num_warps=tile.join_warps,
+            num_warps=2,
             OVERLAP=constants["OVERLAP"],
             launch_pdl=constants["OVERLAP"],
         )

@@ -33,13 +33,11 @@ class ProductTile(NamedTuple):
 
 
 class AttentionTile(NamedTuple):
-    queries: int
     keys: int
-    stages: int
     parts: int  # programs that share one query's keys
-    handover: int = AT_INPUTS
-    warps: int = 4
-    join_warps: int = 4
+    handover: int
+    queries: int = 16
+    stages: int = 3
 
 
 def power_of_two(count: int) -> int:
@@ -72,16 +70,18 @@ def product_tile(
     if bits == 16 and (width <= _HELD_WIDTH or small):
         cols = (8 if gated else 16) * (2 if rows > 1 and outputs * (1 + gated) >= 4096 else 1)
         step = max(16, power_of_two(min(width, _HELD_WIDTH)) // WARPS)
-        handover = AT_START if rows == 1 else AT_INPUTS
+        handover = AT_START if rows == 1 or gated or divisible else AT_SUMS
         return ProductTile(cols, step, 1, ceil_div(width, _HELD_WIDTH), rows=rows, handover=handover)
 
-    if bits < 16:
-        cols = 64 if bits == 4 and not gated and (divisible or outputs > 8192) else 32
-        cols = 16 if outputs <= 8192 and not (gated or divisible) else cols
-        stages, parts = 3 if gated or cols == 64 else 4, parts_to_fill(cols)
+    step = 128
+    if bits == 4 and divisible:
+        cols, step, stages, parts = 32, 256, 3, parts_to_fill(32)
+    elif bits < 16:
+        cols = 32 if divisible or outputs > 8192 else 16
+        stages, parts = 3 if gated else 4, parts_to_fill(cols)
     elif divisible and 0.9 < ceil_div(outputs, 32) / gpu.multiprocessors <= 1:
         cols, parts = 32, 1  # one program a multiprocessor, with most of its shared memory
-        stages = 1 + _SHARED_BYTES // (2 * 128 * WARPS * (cols + rows))
+        stages = 1 + _SHARED_BYTES // (2 * step * WARPS * (cols + rows))
     elif divisible:
         cols, stages, parts = 32, 3, parts_to_fill(32)
     else:
@@ -90,14 +90,16 @@ def product_tile(
         parts = 1
     ahead = _AHEAD_BYTES // (outputs * (1 + gated) * parts) * bits // 16 // 128 * 128
     handover = AT_INPUTS if outputs * width <= _HELD_WEIGHTS else AT_SUMS if gated or divisible else AT_END
-    return ProductTile(cols, 128, stages, parts, ahead, rows, handover)
+    return ProductTile(cols, step, stages, parts, ahead, rows, handover)
 
 
 @cache
 def attention_tile(
-    device: torch.device, heads: int, head_width: int, capacity: int, rows: int
+    device: torch.device, heads: int, group: int, head_width: int, capacity: int, rows: int
 ) -> AttentionTile:
-    """`heads` counts the key heads, and `rows` the rows, of the whole batch."""
-    keys = 64 if head_width <= 128 else 32
-    parts = max(1, min(ceil_div(capacity, keys), MOST_PARTS, tiles_for(device).multiprocessors // heads))
-    return AttentionTile(16, keys, 3, parts, AT_START if rows == 1 else AT_INPUTS)
+    """Key `heads` and `rows` are the whole batch's. The order of a sum does not depend on `rows`."""
+    keys, programs = 64 if head_width <= 128 else 32, tiles_for(device).multiprocessors
+    if group >= 4:  # a draft's queries then fill several tiles, and all of their programs should fit at once
+        programs = programs * 3 // 4
+    parts = max(1, min(ceil_div(capacity, keys), MOST_PARTS, programs // heads))
+    return AttentionTile(keys, parts, AT_START if rows == 1 else AT_INPUTS)
