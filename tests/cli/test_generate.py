@@ -88,7 +88,7 @@ def test_the_benchmark_times_every_case_beside_its_peer(capsys):
             (batch, mode) for batch in (1, 2) for mode in ("greedy", "sampled")
         ]
         assert all(row["logitless"] > 0 and row["eager"] > 0 for row in rows)
-    assert "generate calls: 8" in result["report"] and "0 stock" in result["report"]
+    assert "generate calls: 12" in result["report"] and "0 stock" in result["report"]
     assert main(arguments) == 0
     assert "under a flat 64x200 head" in capsys.readouterr().out
 

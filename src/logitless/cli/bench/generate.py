@@ -76,6 +76,8 @@ def _measure(model: Any, args: argparse.Namespace, device: torch.device) -> dict
                 }
                 case = {"prompts": batch, "mode": mode, "new_tokens": tokens}
                 first_calls.append(case | generation.median_seconds(calls, device, 1))
+                for call in calls.values():
+                    call()  # a second call may still record graphs
                 seconds = generation.median_seconds(calls, device, args.repeats)
                 rates.append(case | {name: batch * tokens / spent for name, spent in seconds.items()})
     return {"tokens_per_second": rates, "first_call_seconds": first_calls, "report": str(report)}
