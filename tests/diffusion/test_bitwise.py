@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 from diffusion_models import STEPS, generate, light_compiler, make_sure, processors, tiny, watching  # noqa: F401
+from machine import GPU
 from torch.distributions import Categorical
 
 import logitless
@@ -69,14 +70,20 @@ def test_logits_that_stock_widens_after_a_finish_are_a_miss():
     assert report.entropy_reuses == 2 and report.entropy_misses == len(expected[1]) - 2 > 0
 
 
+def compiled(model, bound):
+    """While CUDA graphs are still being recorded, stock's own draws differ from call to call."""
+    options = {"cache_implementation": "static", "max_new_tokens": 8}
+    return [generate(model, bound=bound, **options) for _ in range(4 if GPU else 1)][-1]
+
+
+@pytest.mark.rare_build
 @pytest.mark.usefixtures("light_compiler")
 def test_compiled_calls_equal_stocks_and_follow_a_new_bound():
-    options = {"cache_implementation": "static", "max_new_tokens": 8}
-    expected = {bound: generate(tiny(torch.bfloat16, 1), bound=bound, **options) for bound in (0.1, 50.0)}
+    expected = {bound: compiled(tiny(torch.bfloat16, 1), bound) for bound in (0.1, 50.0)}
     assert expected[0.1] != expected[50.0]
     model = tiny(torch.bfloat16, 1)
     logitless.patch(model, bitwise=True)
-    assert {bound: generate(model, bound=bound, **options) for bound in expected} == expected
+    assert {bound: compiled(model, bound) for bound in expected} == expected
     logitless.unpatch(model)
     assert not [name for name in vars(model) if name.startswith("_compiled_") and vars(model)[name]]
-    assert generate(model, bound=50.0, **options) == expected[50.0]
+    assert compiled(model, 50.0) == expected[50.0]

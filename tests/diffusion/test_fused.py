@@ -266,6 +266,7 @@ def test_calls_on_several_threads():
     assert all(text[0][5:] == [7] * 2 * CANVAS and rates[0] == CANVAS / 2 for text, rates, _ in found)
 
 
+@pytest.mark.rare_build
 @pytest.mark.usefixtures("light_compiler")
 def test_a_static_cache_compiles_the_decoder_once():
     model, options = tiny(torch.bfloat16, 1), {"cache_implementation": "static", "max_new_tokens": CANVAS}

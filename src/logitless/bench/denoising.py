@@ -113,19 +113,22 @@ def _stock_draws(logits: Tensor) -> Found:
     return Found(tokens, logits.argmax(1), Categorical(logits=logits).entropy())
 
 
-def _lean_draws(logits: Tensor, temperature: Tensor) -> Found:
-    """One entropy pass, and Gumbel noise in place of a multinomial draw."""
-    scaled = logits / temperature
-    log_probs, noise = scaled.log_softmax(1), -(-torch.rand_like(scaled).log()).log()
-    return Found((scaled + noise).argmax(1), scaled.argmax(1), -(log_probs.exp() * log_probs).sum(1))
+def _lean_draws(logits: Tensor, temperature: Tensor, weight: Tensor | None = None) -> Found:
+    """One entropy pass, and Gumbel noise as a race of exponential waits: the fastest of four forms tried."""
+    scaled = logits * (1 / temperature)
+    top, argmax = scaled.max(1, keepdim=True)
+    gaps = scaled - top
+    masses = gaps.exp()
+    total = masses.sum(1)
+    tokens = (masses / -torch.rand_like(masses).log()).argmax(1)
+    soft = None if weight is None else (masses.to(weight.dtype) @ weight / total[:, None]).to(weight.dtype)
+    return Found(tokens, argmax[:, 0], total.log() - (masses * gaps).sum(1) / total, soft)
 
 
 def _lean_step(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, softcap: float | None, temperature: Tensor
 ) -> Found:
-    logits = _capped(hidden, weight, bias, softcap)
-    tokens, argmax, entropy, _ = _lean_draws(logits, temperature)
-    return Found(tokens, argmax, entropy, (logits / temperature).softmax(1).to(weight.dtype) @ weight)
+    return _lean_draws(_capped(hidden, weight, bias, softcap), temperature, weight)
 
 
 @cache

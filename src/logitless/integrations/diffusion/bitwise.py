@@ -23,10 +23,7 @@ class Bitwise(StandIn):
 
     def _compile_functions(self, sampler: Any, stopping: Any) -> Any:
         """Compiled acceptance rounds its entropy differently from the stop, so it has none to share."""
-        stock = sampler.stock
-        # As a number, every new bound would be compiled anew.
-        stock.entropy_bound = torch.tensor(stock.entropy_bound, dtype=torch.float32, device=self.device)
-        return *super()._compile_functions(stock, None)[:3], stopping
+        return *super()._compile_functions(sampler.stock, None)[:3], stopping
 
     def _accept(self, sampler: Any, current: Tensor, drawn: Tensor, logits: Tensor, _: Tensor) -> Tensor:
         """Not `canvas.accept`, whose sums round differently from stock's."""
