@@ -28,8 +28,7 @@ EVERYTHING = tl.constexpr(float("inf"))
 _PART = tl.constexpr(32)  # tiles that one program surveys
 _REACH = tl.constexpr(3.5)  # a few dozen tiles promise within this of the most
 _GRAINS = {torch.bfloat16: 16, torch.float16: 13, torch.float32: 0}
-SURVEY = {"num_warps": 4}
-FINISH = {"SWEEP": 64, "num_warps": 16}
+_SWEEP = tl.constexpr(64)  # tiles that the search reads at a time
 
 
 class Proof(NamedTuple):
@@ -106,7 +105,6 @@ def _finish(
     entropies: tl.tensor,
     TILES: tl.constexpr,
     GRAIN: tl.constexpr,
-    SWEEP: tl.constexpr,
     PTX: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
@@ -137,19 +135,19 @@ def _finish(
         if k > 0:
             cut = reached_by(tile_tops, top, k, GRAIN)
             count = list_tiles(listed, (tile_tops >= cut) & (tile < tiles))
-            cut = kth_cut(logits, vocab, listed, count, cut, top, k, SWEEP, GRAIN)
-            reaching, their_mass = ahead_of(logits, vocab, listed, count, cut, LAST, top, coldness, SWEEP)
+            cut = kth_cut(logits, vocab, listed, count, cut, top, k, _SWEEP, GRAIN)
+            reaching, their_mass = ahead_of(logits, vocab, listed, count, cut, LAST, top, coldness, _SWEEP)
             tied = reaching > k
             mass = (their_mass - tl.maximum(reaching - k, 0) * mass_of(cut, top, coldness)).to(tl.float32)
             if floors is not None:
                 floor = tl.load(floors)
                 if cut < floor:
-                    proven = ahead_of(logits, vocab, listed, count, floor, LAST, top, 1.0, SWEEP)[0] >= k
+                    proven = ahead_of(logits, vocab, listed, count, floor, LAST, top, 1.0, _SWEEP)[0] >= k
         budget = tl.where(top_p < 1, top_p * mass, EVERYTHING)
 
         # A winner that the filters refuse rules out all that rank after it, and the race is run again.
         place, racing = tl.cast(LAST, tl.int32), ok
-        scaled, reach = (tile_tops - top) * coldness, tl.where((k > 0) & (k <= SWEEP), EVERYTHING, _REACH)
+        scaled, reach = (tile_tops - top) * coldness, tl.where((k > 0) & (k <= _SWEEP), EVERYTHING, _REACH)
         promise = tl.where(scaled >= depth, scaled + noise_bound(first_key, second_key, tile, PTX), NOTHING)
         while racing:
             token = race(
@@ -165,14 +163,14 @@ def _finish(
                 second_key,
                 cut,
                 place,
-                SWEEP // 2,
+                _SWEEP // 2,
                 PTX,
             )
             value = tl.load(logits + token).to(tl.float32)
             racing = (token != argmax) & (tied | (top_p < 1))
             if racing:
                 rivals = list_tiles(listed, tile_tops >= value)
-                rank, ahead = ahead_of(logits, vocab, listed, rivals, value, token, top, coldness, SWEEP)
+                rank, ahead = ahead_of(logits, vocab, listed, rivals, value, token, top, coldness, _SWEEP)
                 racing = ((k > 0) & (rank >= k)) | (ahead.to(tl.float32) >= budget)
             cut, place = value, token
 
@@ -191,7 +189,7 @@ def _finish(
 
 def table_size(tiles: int) -> int:
     """One build serves every vocabulary up to 262,144."""
-    return max(2048, triton.next_power_of_2(tiles))
+    return max(2048, 1 << (tiles - 1).bit_length())
 
 
 def survey(logits: Tensor, settings: Tensor, masses: bool) -> tuple[Tensor, Tensor | None]:
@@ -200,7 +198,7 @@ def survey(logits: Tensor, settings: Tensor, masses: bool) -> tuple[Tensor, Tens
     tiles = ceil_div(vocab, TILE.value)
     count = ceil_div(tiles, _PART.value)
     tops, parts = settings.new_empty(rows, tiles), settings.new_empty(rows, count, 3) if masses else None
-    _survey[(rows * count,)](logits, logits.stride(0), vocab, tiles, settings, tops, parts, **SURVEY)
+    _survey[(rows * count,)](logits, logits.stride(0), vocab, tiles, settings, tops, parts)
     return tops, parts
 
 
@@ -221,7 +219,7 @@ def finish(
         TILES=table_size(tiles),
         GRAIN=_GRAINS[logits.dtype],
         PTX=tiles_for(logits.device).ptx,
-        **FINISH,
+        num_warps=16,
     )
     return out
 

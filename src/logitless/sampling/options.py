@@ -1,6 +1,5 @@
 """What a draw is asked for, checked once, and what it gives."""
 
-import math
 import numbers
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -104,7 +103,7 @@ def _fresh_seed(device: torch.device) -> Tensor:
 
 def _checked(name: str, value: Any, shape: torch.Size, device: torch.device) -> Any:
     dtype = _LIMITS[name][0]
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         value = torch.tensor([_number(name, x) for x in value], dtype=dtype, device="cpu")
     elif not isinstance(value, Tensor):
         return _number(name, value)
@@ -129,9 +128,11 @@ def _checked(name: str, value: Any, shape: torch.Size, device: torch.device) -> 
 
 def _number(name: str, value: Any) -> float | int:
     dtype, least, most, meaning = _LIMITS[name]
-    if not isinstance(value, numbers.Real if dtype.is_floating_point else numbers.Integral):
+    if not isinstance(
+        value, (float, int, numbers.Real) if dtype.is_floating_point else (int, numbers.Integral)
+    ):
         raise TypeError(f"{name} must be {meaning}, not {value!r}")
     number = float(value) if dtype.is_floating_point else int(value)  # type: ignore[call-overload]
-    if not least <= number <= most or number == math.inf:
+    if not least <= number <= most:
         raise ValueError(f"{name} must be {meaning}, not {value}")
     return number - 2**64 if not dtype.is_floating_point and number >= 2**63 else number

@@ -17,7 +17,7 @@ from logitless.head import Head
 from logitless.kernels.launch import kernel
 from logitless.kernels.noise import uniform
 from logitless.kernels.softmax import LOWEST, NOTHING
-from logitless.kernels.tiles import tiles_for
+from logitless.kernels.tiles import ceil_div, tiles_for
 from logitless.sampling.denoising.podium import enter, one_logit
 from logitless.sampling.denoising.screen import RUNG, Cells
 from logitless.sampling.draw_kernels import nan_first, table_size
@@ -32,7 +32,6 @@ _HIGHEST = tl.constexpr(-6.5)
 _FINE = tl.constexpr(16)  # leads are whole numbers, so many to a rung
 _FAR = tl.constexpr(2**14)
 _RAREST = tl.constexpr(-16.0)  # the log of the lowest chance
-DRAW = {"num_warps": 2}
 
 
 class Listed(NamedTuple):
@@ -217,9 +216,9 @@ def choose(
     )
     _pick_level[(1,)](excesses, rows, level, ROWS=most_rows, num_warps=8)
     _draw_entries[(tiles,)](
-        leads, cells.rungs, level, settings, rows, head.vocab, drawn_weights, counts, ROWS=most_rows, **DRAW
+        leads, cells.rungs, level, settings, rows, head.vocab, drawn_weights, counts, ROWS=most_rows
     )
-    _list_entries[(triton.cdiv(tiles, group),)](
+    _list_entries[(ceil_div(tiles, group),)](
         drawn_weights, counts, tiles, *listed, TILES=table, GROUP=group, num_warps=4
     )
     return listed

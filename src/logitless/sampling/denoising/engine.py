@@ -10,7 +10,7 @@ from logitless.kernels.product import operand
 from logitless.kernels.tiles import ROWS, ceil_div, round_up, tiles_for
 from logitless.sampling.denoising.choice import Listed, choose
 from logitless.sampling.denoising.exact import FACTS, add_listed_rows, close_rows, fold_cells, weigh_cells
-from logitless.sampling.denoising.race import race
+from logitless.sampling.denoising.race import GROUP, race
 from logitless.sampling.denoising.result import Denoised
 from logitless.sampling.denoising.screen import screen
 from logitless.sampling.layout import Codes
@@ -19,7 +19,6 @@ from logitless.sampling.settings import settle
 
 CANVAS = 256  # rows at a time: enough for the products to outlast reading the head
 SLICE = 65_536  # entries at a time
-RACE = {"GROUP": 128, "SWEEP": 8, "num_warps": 4}
 
 
 def denoise(
@@ -114,13 +113,12 @@ class _Canvas:
         tiles: int,
         cols: int,
     ) -> None:
-        head, groups = self.head, ceil_div(tiles, RACE["GROUP"])
-        scratch = cells.new_empty(self.rows, groups, RACE["GROUP"], dtype=torch.int32)
+        head, groups = self.head, ceil_div(tiles, GROUP.value)
+        scratch = cells.new_empty(self.rows, groups, GROUP.value, dtype=torch.int32)
         race[(self.rows, groups)](
             *(cells, rungs, probabilities, running, first, tiles, self.settings, head.weight, self.hidden),
             *(self.rows, head.vocab, head.dim, *head[1:4], scratch, self.podium),
             SLICE=SLICE,
             COLS=cols,
             PTX=self.shapes.ptx,
-            **RACE,
         )

@@ -16,6 +16,9 @@ from logitless.sampling.gumbel_kernels import TILE, noise_bound, noisy
 from logitless.sampling.search import LAST, list_tiles
 from logitless.sampling.settings import coldness_of, filters_of, keys_of
 
+GROUP = tl.constexpr(128)
+_SWEEP = tl.constexpr(8)
+
 
 @triton.jit
 def _widened(coded: tl.tensor, radius: tl.tensor, softcap: tl.tensor) -> tl.tensor:
@@ -47,8 +50,6 @@ def race(
     podium: tl.tensor,
     SLICE: tl.constexpr,
     COLS: tl.constexpr,
-    GROUP: tl.constexpr,
-    SWEEP: tl.constexpr,
     PTX: tl.constexpr,
 ) -> None:
     """`tiles` tiles from entry `first` on. A program answers for `GROUP` of them."""
@@ -72,8 +73,8 @@ def race(
     racing = (filters_of(settings, row)[0] != 1) & (tl.abs(best) < EVERYTHING)
     listed = scratch + (row * groups + group) * GROUP
     count = list_tiles(listed, racing & (own < tiles) & (promise >= best))
-    for start in range(0, count, SWEEP):
-        slot = start + tl.arange(0, SWEEP)[:, None]
+    for start in range(0, count, _SWEEP):
+        slot = start + tl.arange(0, _SWEEP)[:, None]
         own_tile = group + tl.load(listed + tl.minimum(slot, count - 1)) * groups
         if rungs is not None:
             both = tl.load(rungs + (own_tile.to(tl.int64) * rows + row) * (TILE // 2) + lane // 2).to(

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from logitless.head import Head
 from logitless.kernels.launch import kernel
-from logitless.kernels.product import LOG2E, operand, tanh
+from logitless.kernels.product import LOG2E, ROWS, operand, tanh
 from logitless.kernels.quantize import nearest
 from logitless.kernels.softmax import LOWEST
 from logitless.kernels.tiles import tiles_for
@@ -25,7 +25,6 @@ from logitless.sampling.packed.product import coded_product, coded_value, radius
 from logitless.sampling.settings import coldness_of
 
 RUNG = tl.constexpr(1.5)  # in nats; an entry is within half a rung of its number, or below the last
-SCREEN = {"height": 128, "num_warps": 4, "num_stages": 3}
 
 
 class Cells(NamedTuple):
@@ -62,12 +61,11 @@ def _screen_canvas(
     cells: tl.tensor,
     rungs: tl.tensor,
     BITS: tl.constexpr,
-    HEIGHT: tl.constexpr,
     DESCRIBED: tl.constexpr,
     PTX: tl.constexpr,
 ) -> None:
     tile, block, tiles = tl.program_id(0) // blocks, tl.program_id(0) % blocks, tl.cdiv(vocab, TILE)
-    slot, lane = block * HEIGHT + tl.arange(0, HEIGHT), tl.arange(0, TILE)
+    slot, lane = block * ROWS + tl.arange(0, ROWS), tl.arange(0, TILE)
     row, entry, padded = tl.minimum(slot, rows - 1), tile * TILE + lane, tiles * TILE
     cell, live = cells + slot * tiles + tile, slot < rows
     radius = radius_of(
@@ -75,11 +73,11 @@ def _screen_canvas(
         tl.max(nan_first(tl.load(facts + padded * SIZE + entry))),
         tl.max(nan_first(tl.load(facts + padded * RAW + entry))),
         hidden_facts + row,
-        blocks * HEIGHT,
+        blocks * ROWS,
     )
     tl.store(cell + 2 * rows * tiles, radius, live)
-    total = coded_product(codes, tile, hidden_codes, block, units, BITS, HEIGHT, False, DESCRIBED, PTX)
-    logits = coded_value(total, hidden_facts + row, blocks * HEIGHT, facts + entry, padded)
+    total = coded_product(codes, tile, hidden_codes, block, units, BITS, ROWS, False, DESCRIBED, PTX)
+    logits = coded_value(total, hidden_facts + row, blocks * ROWS, facts + entry, padded)
     if bias is not None:
         logits += tl.load(bias + entry, entry < vocab, 0.0).to(tl.float32)[None, :]
     if softcap is not None:
@@ -94,27 +92,25 @@ def _screen_canvas(
     tl.store(cell, with_lane(best * unit, best.to(tl.int32, bitcast=True) & (TILE - 1)), live)
     tl.store(cell + rows * tiles, tl.sum(tl.exp2(scaled), 1), live)
     rung = nearest(tl.minimum(scaled * (-1 / (LOG2E * RUNG)), 15.0))
-    pairs = tl.sum(tl.reshape(rung << (lane[None, :] % 2 * 4), (HEIGHT, TILE // 2, 2)), 2)
+    pairs = tl.sum(tl.reshape(rung << (lane[None, :] % 2 * 4), (ROWS, TILE // 2, 2)), 2)
     out = rungs + (tile.to(tl.int64) * rows + slot[:, None]) * (TILE // 2) + tl.arange(0, TILE // 2)[None, :]
     tl.store(out, pairs.to(tl.uint8), live[:, None])
 
 
 def screen(head: Head, packed: Codes, hidden: Tensor, settings: Tensor, room: Tensor) -> Cells:
     """The rungs go in `room`, which has half a byte for each row and entry."""
-    shapes, height, width = tiles_for(room.device), SCREEN["height"], packed.width
-    coded = code_hidden(hidden, packed, height, 1)
+    shapes, width = tiles_for(room.device), packed.width
+    coded = code_hidden(hidden, packed, ROWS.value, 1)
     (blocks, units), tiles, rows = coded.codes.shape[:2], len(packed.codes), len(hidden)
     cells = Cells(settings.new_empty(3, rows, tiles), room.view(torch.uint8))
     _screen_canvas[(tiles * blocks,)](
         packed.facts,
         operand(packed.codes.view(-1, width), TILE.value, width, shapes.copy_engine),
-        operand(coded.codes.view(-1, width), height, width, shapes.copy_engine),
+        operand(coded.codes.view(-1, width), ROWS.value, width, shapes.copy_engine),
         *(coded.facts, settings, rows, head.vocab, blocks, units, *head[1:4], *cells),
         BITS=packed.bits,
-        HEIGHT=height,
         DESCRIBED=shapes.copy_engine,
         PTX=shapes.ptx,
-        num_warps=SCREEN["num_warps"],
-        num_stages=shapes.stages(stage_bytes(packed, height) * 9 // 8, SCREEN["num_stages"]),
+        num_stages=shapes.stages(stage_bytes(packed, ROWS.value), 3),
     )
     return cells

@@ -14,8 +14,6 @@ from logitless.sampling.gumbel_kernels import TILE, noise_bound, noisy
 from logitless.sampling.search import reached_by
 from logitless.sampling.settings import coldness_of, filters_of, keys_of
 
-MARK = {"height": 32, "warps": 4}
-
 
 @kernel("tiles")
 def _aim(
@@ -95,6 +93,5 @@ def choose(
     _mark[(tiles,)](
         *(uppers, tops, floors, rows, listed.shape[1], listed, counter),
         BLOCK=block,
-        HEIGHT=min(block, MARK["height"]),
-        num_warps=MARK["warps"],
+        HEIGHT=min(block, 32),
     )

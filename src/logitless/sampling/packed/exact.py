@@ -11,10 +11,10 @@ from logitless.kernels.softmax import NOTHING
 from logitless.kernels.tiles import ceil_div, tiles_for
 from logitless.sampling.draw_kernels import nan_first
 from logitless.sampling.gumbel_kernels import TILE
+from logitless.sampling.layout import block_for
 from logitless.sampling.penalties import Penalties
 
-LISTED = {"HEIGHT": 64, "STEP": 128, "num_warps": 4, "num_stages": 4}
-WHOLE = {"HEIGHT": 128, "STEP": 128, "num_warps": 4, "num_stages": 3}
+_STEP = tl.constexpr(128)
 
 
 @triton.jit
@@ -57,7 +57,6 @@ def _exact(
     tops: tl.tensor,
     COLS: tl.constexpr,
     HEIGHT: tl.constexpr,
-    STEP: tl.constexpr,
 ) -> None:
     tiles, blocks, count = tl.cdiv(vocab, TILE), tl.cdiv(rows, COLS), vocab
     if listed is not None:
@@ -74,7 +73,7 @@ def _exact(
             marks = tl.load(listed + vocab + place, place < count, 0)
             entries = tl.load(listed + entries).to(tl.int32)
         total = tl.zeros((HEIGHT, COLS), tl.float32)
-        total = tile_product(weight, entries, hidden, own, dim, COLS, STEP, add_to=total)
+        total = tile_product(weight, entries, hidden, own, dim, COLS, _STEP, add_to=total)
         entry, row, live = entries[:, None], own.to(tl.int64)[None, :], slot[None, :] < rows
         exact = to_logits(total, entry, bias, scale, softcap)
         exact = penalized(exact, row, entry, vocab, suppress, suppress_stride, seen, penalty)
@@ -104,14 +103,15 @@ def exact_logits(
     Without, a `counter` of 0 skips the work and 1 asks for it.
     """
     rows, tiles = tops.shape
-    cols, shape = min(64, max(16, triton.next_power_of_2(rows))), WHOLE if listed is None else LISTED
+    cols, shapes = max(16, block_for(rows)), tiles_for(hidden.device)
+    height, stages = (TILE.value, 3) if listed is None else (64, 4)
     programs = tiles * ceil_div(rows, cols)
     if counter is not None:  # most programs would find nothing to do
-        programs = min(programs, 3 * tiles_for(hidden.device).multiprocessors)
-    stage_bytes = 2 * shape["STEP"] * (shape["HEIGHT"] + cols)
+        programs = min(programs, 3 * shapes.multiprocessors)
     _exact[(programs,)](
         *(head.weight, hidden, rows, head.vocab, head.dim, head.bias, head.scale, head.softcap),
         *(*penalties.arguments(), listed, counter, logits, tops),
         COLS=cols,
-        **shape | {"num_stages": tiles_for(hidden.device).stages(stage_bytes, shape["num_stages"])},
+        HEIGHT=height,
+        num_stages=shapes.stages(2 * _STEP.value * (height + cols), stages),
     )

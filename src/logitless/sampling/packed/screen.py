@@ -17,7 +17,6 @@ from logitless.sampling.packed.product import coded_product, coded_value, radius
 from logitless.sampling.penalties import Penalties
 
 _SIGMAS = 4.0  # a likely value is this many typical errors below the coded one
-SCREEN = {6: (8, 3), 8: (8, 4)}
 
 
 @kernel("rows", "vocab", "units", "suppress_stride")
@@ -94,8 +93,7 @@ def screen(
     likely: Tensor,
 ) -> None:
     rows, tiles = tops.shape
-    warps, stages = SCREEN[packed.bits]
-    stages += packed.bits == 6 and coded.block == 64
+    stages = 3 if packed.bits == 6 and coded.block < 64 else 4
     _screen[(tiles,)](
         *(
             packed.codes,
@@ -112,6 +110,6 @@ def screen(
         BLOCK=coded.block,
         DEPTH=coded.depth,
         PTX=tiles_for(uppers.device).ptx,
-        num_warps=warps,
+        num_warps=8,
         num_stages=tiles_for(uppers.device).stages(stage_bytes(packed, coded.block * coded.depth), stages),
     )
