@@ -151,3 +151,13 @@ def test_the_trial_catches_what_reading_cannot_see(gated_kernels, monkeypatch):
     generic = generic_body(model)
     with pytest.warns(UserWarning, match="model's own"):
         assert fused_body.accelerated(model, generic)[0] is generic
+
+
+def test_the_trial_catches_a_fault_in_a_single_rows_kernel(gated_kernels, monkeypatch):
+    from logitless.decode.stack import fused
+
+    model, stock = tiny(num_hidden_layers=1), fused.mlp_parts
+    monkeypatch.setattr(fused, "mlp_parts", lambda x, layer: stock(x, layer) * (len(x) > 1))
+    generic = ModuleBody(model, Plan(model).layout, 1, 16)
+    with pytest.warns(UserWarning, match="first layer"):
+        assert fused_body.accelerated(model, generic)[0] is generic

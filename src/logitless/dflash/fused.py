@@ -14,6 +14,7 @@ from logitless.decode.stack.rowwise import Stream
 from logitless.dflash import layers
 from logitless.dflash.drafter import Drafter
 from logitless.dflash.fused_convolution import convolved
+from logitless.kernels.support import on_device
 
 
 class FusedContext:
@@ -33,7 +34,7 @@ class FusedContext:
     @torch.no_grad()
     def add(self, taps: Tensor, starts: Tensor) -> None:
         drafter, starts = self._drafter, starts.contiguous()
-        with torch.cuda.device(taps.get_device()):
+        with on_device(taps.device):
             parts = partial_sums(taps.to(drafter.dtype).flatten(0, 1).contiguous(), _linear(drafter.fc))
             features = Stream(drafter.dtype).add(parts, _norm(drafter.hidden_norm))
             for layer, cache in zip(self._layers, self._caches, strict=True):
@@ -46,7 +47,7 @@ class FusedContext:
         tokens = F.pad(anchors[:, None], (0, config.block_size - 1), value=config.mask_token_id)
         norms = [*(layer.before_attention for layer in self._layers), _norm(drafter.norm)]
         stream = Stream(drafter.dtype)
-        with torch.cuda.device(anchors.get_device()):
+        with on_device(anchors.device):
             embedded = self._embedding[tokens.view(1, -1)]
             x = stream.add(embedded, norms[0], gain=float(config.input_embedding_scale))
             for module, layer, cache, next_norm in zip(

@@ -14,7 +14,7 @@ from logitless.dflash.context import Context, PortableContext
 from logitless.dflash.drafter import Drafter
 from logitless.kernels.support import unsupported
 from logitless.verify.rule import compare
-from logitless.verify.selftest import Results, Test, first_use
+from logitless.verify.selftest import Check, Results, first_use
 
 _VOCAB, _CONTEXT, _FEW_ROWS = 64, 80, 15
 
@@ -86,7 +86,7 @@ def self_test(path: str, variant: Variant) -> Results:
     return {name: compare(result[name], stock[name], truth[name]) for name in truth}
 
 
-def checks(device: torch.device) -> Iterator[tuple[str, str, torch.dtype, str, Test]]:
+def checks(device: torch.device) -> Iterator[Check]:
     first = DrafterConfig(
         hidden_size=96,
         intermediate_size=160,

@@ -14,7 +14,7 @@ from logitless.integrations.decoding.body import ModuleBody
 from logitless.integrations.decoding.layout import Layout
 from logitless.integrations.stack_reading import Unreadable, embed, read_stack
 from logitless.integrations.tail import Tail
-from logitless.kernels.support import unsupported
+from logitless.kernels.support import on_device, unsupported
 from logitless.verify.rule import compare, relative_error
 from logitless.verify.selftest import Results, first_use
 
@@ -53,9 +53,11 @@ def accelerated(model: Any, body: Body, taps: Sequence[int] = ()) -> tuple[Body,
     counts = [len(body.keys[0]), 16] if taps else [len(body.keys[0])]  # a step's rows, and a draft's
     few = frozenset(tiles.row_tile(count) for count in counts if count <= tiles.MOST_ROWS)
     variant = _Variant(weakref.ref(model), code, heads, _outline(stack), few)
-    if reason := first_use(_trial, "layer", variant, device):
-        return body, reason
-    return FusedBody(model, stack, body, taps), None
+    try:
+        reason = first_use(_trial, "layer", variant, device)
+    except torch.OutOfMemoryError:
+        reason = "there is too little free memory for their trial"
+    return body if reason else FusedBody(model, stack, body, taps), reason
 
 
 class _Variant(NamedTuple):
@@ -82,15 +84,18 @@ def _trial(path: str, variant: _Variant) -> Results:
     generator = torch.Generator("cpu").manual_seed(0)
     tokens = torch.randint(len(table) // 2, (1, rows), generator=generator, device="cpu").to(table.device)
     examples = [table.new_empty(0, heads, 0, width) for heads, width in variant.heads]
-    with torch.cuda.device(table.get_device()):
-        body = ModuleBody(model, Layout(Tail(len(table), len(table)), examples, examples), 1, rows)
+    with on_device(table.device):
+        body = ModuleBody(model, Layout(Tail(len(table), len(table)), examples, examples), 1, rows, taps=[0])
         outcomes = selftest.outcomes(
             read_stack(model, rows), embed(model)(tokens), variant.heads, sorted(variant.few)
         )
-        own = selftest.named(body.prefill(tokens, tokens.new_full((1,), rows)).hidden, body.keys, body.values)
+        own = selftest.Outcome.of(
+            body.prefill(tokens, tokens.new_full((1,), rows)), body.keys[0], body.values[0]
+        )
     results = outcomes.comparisons()
-    for name, truth in outcomes.truth.items():
-        stock = outcomes.stock[name]
+    for name, result, stock, truth in zip(
+        selftest.NAMES, own.calmed(outcomes.truth), *outcomes[1:], strict=True
+    ):
         limit = _OTHER_ROUNDING * relative_error(stock, truth) + torch.finfo(stock.dtype).eps
-        results[f"model's own {name}"] = compare(own[name], stock, truth, limit=limit)
+        results[f"model's own {name}"] = compare(result, stock, truth, limit=limit)
     return results

@@ -12,13 +12,14 @@ from logitless.decode.stack.attention import attend
 from logitless.decode.stack.layers import Cache, Layer, Linear, Stack
 from logitless.decode.stack.product import product
 from logitless.decode.stack.rowwise import Stream, gated
+from logitless.kernels.support import on_device
 
 
 def run(
     stack: Stack, embedded: Tensor, caches: Sequence[Cache], lengths: Tensor, taps: Sequence[int] = ()
 ) -> Passed:
     """Read `[batch, rows, width]` embeddings at the positions from each length on."""
-    with torch.cuda.device(embedded.get_device()):
+    with on_device(embedded.device):
         return _run(stack, embedded, caches, lengths.contiguous(), taps)
 
 

@@ -9,7 +9,7 @@ from logitless.decode.stack import tiles
 from logitless.decode.stack.layers import Linear
 from logitless.decode.stack.packed import Matrix, PackedMatrix, pack_matrix
 from logitless.head import product32
-from logitless.kernels.support import unsupported
+from logitless.kernels.support import on_device, unsupported
 from logitless.verify.rule import compare
 from logitless.verify.selftest import Results, first_use
 
@@ -65,7 +65,7 @@ def _portable(rows: Tensor, matrix: Matrix) -> Tensor:
 def _by_kernel(rows: Tensor, matrix: Matrix, variant: Variant) -> Tensor:
     from logitless.decode.stack.product import product
 
-    with torch.cuda.device(rows.get_device()):
+    with on_device(rows.device):
         return product(rows, [Linear(matrix)], variant.result_dtype, chained=False, tile=variant.tile)[0]
 
 
