@@ -118,3 +118,10 @@ def test_draws_are_timed_beside_their_peers(op, peer, capsys):
     results = json.loads(capsys.readouterr().out)["results"]
     assert [result["shape"] for result in results] == [[2, 64, 300]] * 4
     assert all(any(row["name"] == peer and row["us"] > 0 for row in result["rows"]) for result in results)
+
+
+def test_the_chart_names_every_contender(tmp_path):
+    chart = tmp_path / "speed.svg"
+    line = ["bench", "loss", "--flat", "--shape", "16x64x300", "--peers", "stock", "--seconds", "0"]
+    assert main([*line, "--chart", str(chart)]) == 0
+    assert all(word in chart.read_text() for word in ("logitless", "stock", "milliseconds", "16x64x300"))

@@ -170,7 +170,7 @@ def test_compiled_equals_eager():
 
 
 def test_the_default_width_and_its_memory(kernels, monkeypatch):
-    hidden, weight = peaked(64, 512, 4096)
+    weight = peaked(64, 512, 4096)[1]
     assert PackedHead(weight).bits == 16 and PackedHead.extra_bytes(weight) == 0
     assert PackedHead(weight.float(), bits=6).bits == 16
     monkeypatch.setattr(widths, "_LEAST_WORTH_PACKING", 0)
@@ -178,7 +178,7 @@ def test_the_default_width_and_its_memory(kernels, monkeypatch):
     head = PackedHead(weight)
     assert head.bits == 6 and PackedHead(weight, rows=64).bits == 8
     assert sum(x.nbytes for x in head.codes) == PackedHead.extra_bytes(weight) < 0.4 * weight.nbytes
-    assert PackedHead(weight, like=normal(64, 512), rows=64).bits == 16  # together they want most of this small head
+    assert PackedHead(weight, like=normal(64, 512), rows=64).bits == 16
 
     def full(*_):
         raise torch.OutOfMemoryError

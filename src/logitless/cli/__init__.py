@@ -19,7 +19,7 @@ def main(argv: list[str] | None = None) -> int:
     try:
         return args.run(args)
     except ImportError as error:
-        print(f"logitless: {error}; this command needs logitless's `transformers` extra", file=sys.stderr)
+        print(f"logitless: {error}; install it, or logitless's `transformers` extra", file=sys.stderr)
     except (ValueError, OSError) as error:
         print(f"logitless: {error}", file=sys.stderr)
     return 2

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from logitless.bench.memory import peak_bytes
 from logitless.bench.text import read_text
+from logitless.cli.loading import load_config, load_model, load_tokenizer
 from logitless.cli.options import DEFAULT_MODEL, chosen_device
 from logitless.integrations import patch
 
@@ -58,7 +59,7 @@ def run(args: argparse.Namespace) -> int:
     batches = _batches(args, text, workload).to(device)
 
     # Patched first, so that a model that cannot be patched is refused before any training.
-    model = _load_model(args.model, workload.dtype, device)
+    model = load_model(args.model, workload.dtype, device).train()
     report = patch(model)
     if not report:
         raise ValueError(f"{args.model} cannot be patched: {report.left_stock['loss']}")
@@ -73,7 +74,7 @@ def run(args: argparse.Namespace) -> int:
         del model
         gc.collect()
         stock = _fine_tune(
-            _load_model(args.model, workload.dtype, device), batches, args.learning_rate, "stock"
+            load_model(args.model, workload.dtype, device).train(), batches, args.learning_rate, "stock"
         )
     except torch.OutOfMemoryError as error:
         raise ValueError("out of GPU memory: lower --batch-size or --length") from error
@@ -91,7 +92,7 @@ def _workload(args: argparse.Namespace, device: torch.device) -> Workload:
     if not args.learning_rate >= 0:
         raise ValueError(f"--learning-rate must be zero or more, not {args.learning_rate}")
     workload = _DEFAULTS[device.type]._replace(**given)
-    limit = getattr(_load_config(args.model).get_text_config(), "max_position_embeddings", None)
+    limit = getattr(load_config(args.model).get_text_config(), "max_position_embeddings", None)
     if limit and 0 < limit < workload.length:
         if args.length:
             raise ValueError(f"--length {args.length} is more than the {limit} positions of {args.model}")
@@ -101,10 +102,8 @@ def _workload(args: argparse.Namespace, device: torch.device) -> Workload:
 
 def _batches(args: argparse.Namespace, text: str, workload: Workload) -> Tensor:
     """Token ids as [steps, batch size, length], in a fixed shuffle. A short text is repeated."""
-    from transformers import AutoTokenizer
-
     steps, batch_size, length, _ = workload
-    tokenizer = AutoTokenizer.from_pretrained(args.model, trust_remote_code=False)
+    tokenizer = load_tokenizer(args.model)
     # Given no tokenizer files, transformers makes one that knows only its special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise ValueError(f"{args.model} has no tokenizer files")
@@ -118,28 +117,6 @@ def _batches(args: argparse.Namespace, text: str, workload: Workload) -> Tensor:
     sequences = tokens.unfold(0, length, length)
     order = torch.randperm(len(sequences), generator=torch.Generator().manual_seed(0))
     return sequences[order[torch.arange(steps * batch_size) % len(order)]].view(steps, batch_size, length)
-
-
-def _load_config(name: str) -> Any:
-    from transformers import AutoConfig
-    from transformers.utils import find_adapter_config_file
-
-    try:
-        if find_adapter_config_file(name):  # transformers would load its weights even from a pickle
-            raise ValueError("it is a PEFT adapter. Merge it into its base model first")
-        return AutoConfig.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise ValueError(f"cannot load {name} as a model folder or a Hub name: {cause}") from error
-
-
-def _load_model(name: str, dtype: torch.dtype, device: torch.device) -> Any:
-    from transformers import AutoModelForCausalLM
-
-    model = AutoModelForCausalLM.from_pretrained(
-        name, dtype=dtype, use_safetensors=True, trust_remote_code=False
-    )
-    return model.to(device).train()
 
 
 def _fine_tune(model: Any, batches: Tensor, learning_rate: float, title: str) -> Measurements:

@@ -36,7 +36,8 @@ def cheapest_bits(head: Head, like: Tensor, rows: int) -> int:
     gaps /= norms * ((head.weight[::stride] - centre) * gain).norm(dim=1)
     together = 1 << (min(rows, _TRIED_ROWS) - 1).bit_length()
     nearest = gaps.view(together, _TRIED_ROWS // together, -1).amin(0)
-    shares = torch.stack([1 - (nearest > radius).float().mean() for radius in _RADIUS.values()]).tolist()
+    spared = torch.stack([(nearest > radius).float().mean() for radius in _RADIUS.values()])
+    shares = (1 - spared ** max(1, rows / _TRIED_ROWS)).tolist()
     costs = {
         bits: bits / 16 + _RESCORING * share + _OVERHEAD for bits, share in zip(_RADIUS, shares, strict=True)
     }

@@ -2,15 +2,17 @@
 
 import argparse
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from logitless.bench import heads, peers, tasks
+from logitless.bench.chart import draw_chart
 from logitless.bench.measure import Row, measure
 from logitless.cli.bench.options import add_head, add_timing, chosen_heads
 from logitless.cli.options import chosen_device
-from logitless.cli.output import print_environment, print_json, print_table
+from logitless.cli.output import environment, print_environment, print_json, print_table
 from logitless.loss.dispatch import METHODS
 
 
@@ -48,6 +50,7 @@ def _add_op(
     add("--softcap", type=float)
     add("--workspace-mib", type=float)
     add("--peers", nargs="*", choices=peers.NAMES, help="(default: all; on a CPU, all but compile)")
+    add("--chart", type=Path, metavar="FILE", help="draw the results as .png or .svg; needs matplotlib")
     add_timing(op)
     return op
 
@@ -62,14 +65,16 @@ def _bench(args: argparse.Namespace) -> int:
     state = ("forward alone", "frozen", "trained")[gradients]
     if not args.json:
         print_environment(device)
-    results = []
+    results, cases = [], {}
     for sample, inputs in chosen_heads(args, device):
         sample = _ignoring(sample, args.ignore)
         rows = measure(args.task(sample, **options), sample, gradients, names, args.seconds)
         sizes = [*sample.hidden.shape, len(sample.weight)]
         results.append({"shape": sizes, "inputs": inputs, "rows": [row._asdict() for row in rows]})
+        title = f"{'x'.join(map(str, sizes))}, {args.dtype}, {inputs} head, {state}"
+        cases[f"{environment(device)['device']}: {title}"] = rows
         if not args.json:
-            print(f"\n{'x'.join(map(str, sizes))}, {args.dtype}, {inputs} head, {state}")
+            print(f"\n{title}")
             _print_rows(rows)
     if args.json:
         settings = options | {
@@ -79,6 +84,8 @@ def _bench(args: argparse.Namespace) -> int:
             "ignore": args.ignore,
         }
         print_json(device, settings, results)
+    if args.chart:
+        draw_chart(cases, args.chart)
     return 0
 
 
