@@ -104,9 +104,6 @@ def _batches(args: argparse.Namespace, text: str, workload: Workload) -> Tensor:
     """Token ids as [steps, batch size, length], in a fixed shuffle. A short text is repeated."""
     steps, batch_size, length, _ = workload
     tokenizer = load_tokenizer(args.model)
-    # Given no tokenizer files, transformers makes one that knows only its special tokens.
-    if len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise ValueError(f"{args.model} has no tokenizer files")
     text = text[: steps * batch_size * length * _MAX_CHARACTERS_PER_TOKEN]
     tokens = torch.tensor(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
     if len(tokens) < batch_size * length:
