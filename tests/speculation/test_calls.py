@@ -171,6 +171,19 @@ def test_a_sidecar_is_added_by_name_and_left_out_once_the_target_has_changed(tmp
     assert report.undrafted_generations == {f"{path} is for another target": 1}
 
 
+def test_a_packed_drafter_is_unpacked_only_while_batches_are_large(always_pays):
+    stock = decoding()
+    patched, drafter = copy.deepcopy(stock), storage.packed(drafter_of(stock, **SECOND), target_of(stock), 4)
+    report, keys = logitless.patch(patched, drafter=drafter), []
+    for batch, bits in ((1, 8), (9, None), (2, 8)):
+        assert_same_text(stock, patched, prompts([5] * batch))
+        engine = patch_of(patched).kept._engine
+        assert engine.drafting.drafter.fc.bits == bits and drafter.fc.bits == 8
+        keys.append(engine.context.keys[0][0, :, :5])
+    torch.testing.assert_close(keys[1], keys[0], atol=1e-3, rtol=1e-3)
+    assert not report.undrafted_generations
+
+
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
 def test_a_copy_of_the_model_has_the_drafter(duplicate):
     stock, patched, report = trio()

@@ -5,6 +5,7 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple, cast
 from unittest import mock
 
@@ -62,19 +63,21 @@ class Ours:
             drafter = packed(drafter, target_of(model), bits)
         self.report = patch(self.model, drafter=drafter)
 
-    def __call__(self, ids: Tensor, tokens: int, options: Mapping[str, Any]) -> Timed:
+    def __call__(self, ids: Tensor, count: int, spare: int, options: Mapping[str, Any]) -> Timed:
+        """Times `count` rounds or steps. `spare` tokens follow, as rounds differ near the length limit."""
         stamps, report = _Stamps(), self.report
-        before = report.rounds
         # A random drafter would soon be dropped. What a round launches does not depend on what it accepts.
         with mock.patch.object(speculation, "round_cost", return_value=1.0):
             self.model.generate(
-                ids, attention_mask=torch.ones_like(ids), max_new_tokens=tokens, streamer=stamps, **options
+                ids,
+                attention_mask=torch.ones_like(ids),
+                max_new_tokens=1 + count + spare,
+                streamer=stamps,
+                **options,
             )
         if refusals := report.stock_generations + report.undrafted_generations:
             raise ValueError(f"no round can be timed, because {next(iter(refusals))}")
-        start, first, *_, last = stamps.times
-        rounds = (report.rounds - before) / len(ids) or tokens
-        return Timed(1e3 * (first - start), 1e3 * (last - first) / max(1, rounds - 1))
+        return stamps.timed(count)
 
     def stages(self, batch: int, seconds: float) -> tuple[dict[str, float], float]:
         """Milliseconds for each stage of the last call's round alone, and a block's distinct tokens."""
@@ -114,7 +117,7 @@ class Peer:
         theirs.load_state_dict({k: v.to(model.dtype) for k, v in drafter.state_dict().items()}, assign=True)
         self._drafter, self._model = theirs.eval(), model
 
-    def __call__(self, ids: Tensor, tokens: int, options: Mapping[str, Any]) -> Timed:
+    def __call__(self, ids: Tensor, count: int, spare: int, options: Mapping[str, Any]) -> Timed:
         from dflash.model import dflash_generate
 
         def stamp(*_: object) -> None:
@@ -122,14 +125,14 @@ class Peer:
             stamps.put()
 
         stamps = _Stamps()
+        tokens = 1 + count + spare
         filters = {name: value for name, value in options.items() if name != "do_sample"}
         with self._model.register_forward_hook(stamp):
             stamp()
             dflash_generate(
                 self._drafter, self._model, ids, tokens, None, float(options["do_sample"]), **filters
             )
-        start, first, *rounds = stamps.times
-        return Timed(1e3 * (first - start), 1e3 * (rounds[-1] - rounds[0]) / max(1, len(rounds) - 1))
+        return stamps.timed(count)
 
 
 def median_timings(calls: Mapping[str, Callable[[], Timed]], repeats: int) -> dict[str, Timed]:
@@ -152,3 +155,8 @@ class _Stamps:
 
     def end(self) -> None:
         pass
+
+    def timed(self, count: int) -> Timed:
+        """The first gap, and the median of the next `count`."""
+        first, *later = (1e3 * (after - before) for before, after in pairwise(self.times))
+        return Timed(first, statistics.median(later[:count]))

@@ -35,6 +35,11 @@ class Projection(nn.Module):
             return self.weight
         return PackedMatrix(self.codes, self.scale_bits.view(torch.bfloat16), self.bits)
 
+    def unpack(self, dtype: torch.dtype) -> None:
+        if isinstance(matrix := self.matrix, PackedMatrix):
+            self.weight, self.bits = nn.Parameter(matrix.dense(dtype), False), None
+            del self.codes, self.scale_bits
+
     def hold(self, packed: PackedMatrix) -> None:
         del self.weight
         self.bits = packed.bits

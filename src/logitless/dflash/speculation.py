@@ -27,25 +27,34 @@ from logitless.sampling import Sampled
 
 _CANDIDATES = 8  # of a drafter without a selector, for the target's noise to choose among
 _LEAST_WORTH_PACKING = 2**26  # bytes of a head
+_MOST_PACKED_ROWS = 32  # with more, decoding packed weights takes longer than reading whole ones
 
 
 class Drafting(NamedTuple):
-    """A drafter on its target's device, with what it borrows. Engines of every batch size share one."""
+    """A drafter on its target's device, with what it borrows. Engines of many batch sizes share one."""
 
     drafter: Drafter
     embedding: Tensor
     chooser: Chooser
     work: tuple[Work, Work]  # the target's and its own
+    packs: bool
 
     @staticmethod
-    def beside(drafter: Drafter, target: Target, vocab: int, target_bytes: int) -> "Drafting":
+    def beside(drafter: Drafter, target: Target, vocab: int, target_bytes: int, batch: int) -> "Drafting":
         """The target gives the first `vocab` logits of its head, and reads `target_bytes` in a step."""
         drafter, head = drafter.beside(target), target.weight
-        packs = head.nbytes >= _LEAST_WORTH_PACKING and not unsupported(head.device, drafter.dtype)
-        chooser = Chooser(drafter, target, bits=8 if packs else None, head_rows=vocab, count=_CANDIDATES)
+        if not (packs := _packing_pays(drafter, batch)):
+            for _, part in drafter.projections():
+                part.unpack(drafter.dtype)
+        large = head.nbytes >= _LEAST_WORTH_PACKING and not unsupported(head.device, drafter.dtype)
+        bits = 8 if packs and large else None
+        chooser = Chooser(drafter, target, bits=bits, head_rows=vocab, count=_CANDIDATES)
         read = chooser.matrix.nbytes + sum(part.matrix.nbytes for _, part in drafter.projections())
         work = Work(target.depth + 1, target_bytes), Work(len(drafter.layers) + 1, read)
-        return Drafting(drafter, target.embedding, chooser, work)
+        return Drafting(drafter, target.embedding, chooser, work, packs)
+
+    def suits(self, batch: int) -> bool:
+        return self.packs == _packing_pays(self.drafter, batch)
 
     def cost(self, batch: int, rows: int) -> float:
         """The plain steps that a round is reckoned to take as long as."""
@@ -54,6 +63,10 @@ class Drafting(NamedTuple):
     def rows(self, batch: int) -> int:
         """The rows of each block that a round verifies. 1 if the batch is too large for rounds."""
         return best_rows(partial(self.cost, batch), self.drafter.config.block_size)
+
+
+def _packing_pays(drafter: Drafter, batch: int) -> bool:
+    return batch == 1 or batch * drafter.config.block_size <= _MOST_PACKED_ROWS
 
 
 class Speculator(Engine):

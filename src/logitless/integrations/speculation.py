@@ -61,7 +61,7 @@ def started(plan: Plan, kept: Kept, request: Request, prompts: Prompts) -> Specu
     if obstacle := _call_obstacle(plan, request, prompts):
         raise Undrafted(obstacle)
     try:
-        drafting = _placed(plan, kept)
+        drafting = _placed(plan, kept, batch)
         if drafting.rows(batch) == 1:
             raise Undrafted("a round would not pay at this batch size")
         return _prepared(_speculator(plan, kept, drafting, batch), request, prompts)
@@ -91,15 +91,17 @@ def _call_obstacle(plan: Plan, request: Request, prompts: Prompts) -> str | None
     return None
 
 
-def _placed(plan: Plan, kept: Kept) -> Drafting:
+def _placed(plan: Plan, kept: Kept, batch: int) -> Drafting:
     with kept.lock:
+        if kept.drafting is not None and not kept.drafting.suits(batch):
+            kept.release()
         if (drafting := kept.drafting) is None:
             assert kept.drafter is not None
             target = target_of(plan.model)
             layers = (p for p in plan.model.get_decoder().parameters() if p.shape != target.embedding.shape)
             read = sum(weight.nbytes for weight in layers) + target.weight.nbytes
             try:
-                drafting = Drafting.beside(kept.drafter, target, plan.vocab, read)
+                drafting = Drafting.beside(kept.drafter, target, plan.vocab, read, batch)
             except ValueError as error:  # the model has changed since the patch
                 raise Undrafted(str(error).partition(", with fingerprint")[0]) from error
             kept.drafting = None if plan.model.training or plan is not kept.plan else drafting

@@ -1,7 +1,6 @@
 """Time a round of speculative decoding."""
 
 import argparse
-import json
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
@@ -10,7 +9,7 @@ from logitless.bench import generation
 from logitless.cli.bench.options import add_head, add_timing, chosen_heads
 from logitless.cli.dflash.options import add_count
 from logitless.cli.options import chosen_device
-from logitless.cli.output import environment, print_environment, print_table
+from logitless.cli.output import print_environment, print_json, print_table
 
 _QWEN3_8B = {"states": 8192, "dim": 4096, "vocab": 151936, "layers": 36}
 _PLAIN, _PEER = "plain step", "dflash package"
@@ -24,7 +23,7 @@ def add_ops(ops: Any) -> None:
     add_count(op, "--block", 16, "rows of a block", least=2)
     add_count(op, "--prompts", 1, "batch size; the dflash package takes only one")
     add_count(op, "--prompt-tokens", 1024, "of context")
-    add_count(op, "--rounds", 64, "in a call", least=3)
+    add_count(op, "--rounds", 64, "timed in a call")
     add_count(op, "--repeats", 3, "timed calls of each")
     add = op.add_argument
     add("--bits", type=int, nargs="+", choices=[16, 8, 4], default=[16, 8, 4], help="of the drafter")
@@ -45,12 +44,7 @@ def _bench(args: argparse.Namespace) -> int:
             _print(results[-1], args)
     if args.json:
         names = ("dtype", "layers", "block", "prompts", "prompt_tokens", "rounds", "repeats", "mode")
-        settings = {name: getattr(args, name) for name in names}
-        print(
-            json.dumps(
-                {"environment": environment(device), "settings": settings, "results": results}, indent=1
-            )
-        )
+        print_json(device, {name: getattr(args, name) for name in names}, results)
     return 0
 
 
@@ -64,7 +58,7 @@ def _measure(model: Any, args: argparse.Namespace) -> dict[str, Any]:
         contenders[_PEER] = Peer(model, drafter)
     ids = generation.prompts(model, args.prompts, args.prompt_tokens)["input_ids"]
     calls = {
-        name: partial(call, ids, args.rounds, generation.MODES[args.mode])
+        name: partial(call, ids, args.rounds, args.block, generation.MODES[args.mode])
         for name, call in contenders.items()
     }
     median_timings(calls, 2)  # compiles and records
