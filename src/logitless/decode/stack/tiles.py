@@ -78,7 +78,7 @@ def product_tile(
         cols, step, stages, parts = 32, 256, 3, parts_to_fill(32)
     elif bits < 16:
         cols = 32 if divisible or outputs > 8192 else 16
-        stages, parts = 3 if gated else 4, parts_to_fill(cols)
+        stages, parts = 3 if gated or outputs > 8192 else 4, parts_to_fill(cols)
     elif divisible and 0.9 < ceil_div(outputs, 32) / gpu.multiprocessors <= 1:
         cols, parts = 32, 1  # one program a multiprocessor, with most of its shared memory
         stages = 1 + _SHARED_BYTES // (2 * step * WARPS * (cols + rows))
