@@ -25,7 +25,10 @@ def test_every_source_is_timed_beside_its_peer(capsys):
         == 0
     )
     results = json.loads(capsys.readouterr().out)["results"]
-    assert [[row["name"] for row in case["rows"] if "graph" not in row["name"]] for case in results] == [
+    assert [
+        [row["name"] for row in case["rows"] if not re.search("graph|8 bits", row["name"])]
+        for case in results
+    ] == [
         ["denoise, packed", "denoise, dense", "two bare products", "transformers"],
         ["sample with stats", "reading the logits once", "transformers"],
         ["patched", "patched, bitwise", "transformers"],
@@ -34,7 +37,7 @@ def test_every_source_is_timed_beside_its_peer(capsys):
     errors = [
         row[name] for row in rows for name in ("entropy_error", "embedding_error") if row[name] is not None
     ]
-    assert all(row["ms"] > 0 for row in rows) and len(errors) == 8 and max(errors) < 0.02
+    assert all(row["ms"] > 0 for row in rows) and len(errors) >= 8 and max(errors) < 0.02
 
 
 def test_the_table(capsys):

@@ -18,7 +18,7 @@ from logitless.verify.rule import relative_error
 
 Runs = dict[str, Callable[[], Any]]
 _PRODUCTS, _READING = "two bare products", "reading the logits once"
-_JUDGED_ROWS, _SLICE = 256, 2**15
+_CANVAS, _JUDGED_ROWS, _SLICE = 256, 256, 2**15
 
 
 class Row(NamedTuple):
@@ -40,13 +40,16 @@ def from_hidden(
     head: Sample, softcap: float | None, temperature: float, peers: Container[str], seconds: float
 ) -> list[Row]:
     hidden, weight, _, bias = head
-    packed = PackedHead(weight, bits=8, bias=bias, softcap=softcap, like=hidden)
+    pack = partial(PackedHead, weight, bias=bias, softcap=softcap, like=hidden, rows=_CANVAS)
+    packed = pack()
     ours = partial(denoise, hidden, temperature=temperature, seed=0)
     operands = hidden, weight, bias, softcap, torch.tensor(temperature, device=hidden.device)
     routes: Runs = {
         "denoise, packed": partial(ours, packed),
         "denoise, dense": partial(ours, weight, bias=bias, softcap=softcap),
     }
+    if packed.bits != 8 and (forced := pack(bits=8)).bits == 8:
+        routes[f"denoise, 8 bits in place of {packed.bits}"] = partial(ours, forced)
     runs = routes | {_PRODUCTS: lambda: hidden @ weight.T @ weight}
     runs |= _chosen(peers, stock_step, _lean_step, operands)
     return measure(runs, hidden.device, seconds, routes, _truth(head, softcap, temperature))

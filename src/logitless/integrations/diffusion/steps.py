@@ -108,7 +108,10 @@ class Fused(FromLogits):
         return denoise(output, self._head, temperature=temperature, **noise)
 
     def _packed(self, hidden: Tensor) -> PackedHead:
-        """Packed for each call, which costs less than a step and never serves stale weights."""
+        """Packed for each call, so that it never serves stale weights.
+
+        The width is fixed, as a canvas of pure noise says little about how peaked the later ones are.
+        """
         layer, cap = self._model.lm_head, self._model.final_logit_softcapping
         bits = 8 if layer.weight.dtype is torch.bfloat16 else 16  # no other dtype is screened
         short = 2 * PackedHead.extra_bytes(layer.weight, bits) > free_bytes(layer.weight.device)
