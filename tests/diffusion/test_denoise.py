@@ -75,6 +75,7 @@ def test_bias_scale_cap_and_a_temperature_a_sequence(route):
         seed=0,
     )
     assert ours.soft_embeddings.shape == (3, 4, 64) and ours.soft_embeddings.dtype == BF16
+    assert (ours.entropy[0] == 0).all() and torch.equal(ours.soft_embeddings[0], weight[ours.argmax[0]])
     flat = ours._make(x.flatten(0, 1) for x in ours)
     assert_faithful(
         flat, Head(weight, bias, -2.0, 30.0), hidden, temperature=temperature.repeat_interleave(4)

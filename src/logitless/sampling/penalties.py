@@ -1,6 +1,7 @@
 """Suppressed ids and the repetition penalty."""
 
 import math
+import numbers
 from typing import Any, NamedTuple
 
 import torch
@@ -29,8 +30,8 @@ class Penalties(NamedTuple):
 def checked_penalties(
     hidden: Tensor, vocab: int, suppress: Tensor | None, seen: Tensor | None, factor: float
 ) -> Penalties:
-    if not 0 < factor < math.inf:
-        raise ValueError(f"repetition_penalty must be positive and finite, not {factor}")
+    if not isinstance(factor, numbers.Real) or not 0 < factor < math.inf:
+        raise ValueError(f"repetition_penalty must be one positive, finite number, not {factor}")
     if factor != 1 and seen is None:
         raise ValueError("repetition_penalty needs `seen`, which marks the ids that each row has used")
     whole = (*hidden.shape[:-1], vocab)

@@ -52,6 +52,7 @@ def _settle(
     step_stride: tl.tensor,
     step_number: tl.tensor,
     seed_high: tl.tensor,
+    greedy_temperature: tl.tensor,
 ) -> None:
     row = tl.program_id(0) * _ROWS + tl.arange(0, _ROWS)
     temperature = _option(temperatures, temperature_stride, temperature_number, row, rows)
@@ -66,7 +67,9 @@ def _settle(
     greedy = (temperature == 0) | ~valid
 
     own, live = settings + row.to(tl.int64) * _FIELDS, row < rows
-    tl.store(own, tl.div_rn(1.0, tl.where(greedy, 1.0, tl.maximum(temperature, _COLDEST))), live)
+    tl.store(
+        own, tl.div_rn(1.0, tl.where(greedy, greedy_temperature, tl.maximum(temperature, _COLDEST))), live
+    )
     tl.store(own + 1, tl.where(greedy, 1, tl.where(top_k < vocab, top_k, 0)).to(tl.float32), live)
     tl.store(own + 2, top_p, live)
     tl.store(own + 3, tl.log(min_p), live)
@@ -77,7 +80,7 @@ def _settle(
 
 @triton.jit
 def coldness_of(settings: tl.tensor, row: tl.tensor) -> tl.tensor:
-    """One over the temperature, or 1 for a greedy row."""
+    """One over the temperature."""
     return tl.load(settings + row * _FIELDS)
 
 
@@ -99,7 +102,10 @@ def is_valid(settings: tl.tensor, row: tl.tensor) -> tl.tensor:
     return tl.load(settings + row * _FIELDS + 6) != 0
 
 
-def settle(options: Options, rows: int, vocab: int, device: torch.device) -> Tensor:
+def settle(
+    options: Options, rows: int, vocab: int, device: torch.device, greedy_temperature: float = 1.0
+) -> Tensor:
+    """`greedy_temperature` is the one at which a greedy row's statistics are taken."""
     settings = torch.empty(rows, _FIELDS.value, dtype=torch.float32, device=device)
     whole, seed_high = settings.view(torch.int64), 0
     arguments: list[Any] = []
@@ -112,7 +118,7 @@ def settle(options: Options, rows: int, vocab: int, device: torch.device) -> Ten
             low = min(value, vocab) if name == "top_k" else _signed(value)
             seed_high = _signed((value - low) >> 32) if name == "seed" else seed_high
             arguments += whole, -1, low
-    _settle[(ceil_div(rows, _ROWS.value),)](settings, rows, vocab, *arguments, seed_high)
+    _settle[(ceil_div(rows, _ROWS.value),)](settings, rows, vocab, *arguments, seed_high, greedy_temperature)
     return settings
 
 

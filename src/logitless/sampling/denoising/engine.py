@@ -14,7 +14,7 @@ from logitless.sampling.denoising.race import GROUP, race
 from logitless.sampling.denoising.result import Denoised
 from logitless.sampling.denoising.screen import screen
 from logitless.sampling.layout import Codes
-from logitless.sampling.options import TILE, Options
+from logitless.sampling.options import COLDEST, TILE, Options
 from logitless.sampling.settings import settle
 
 CANVAS = 256  # rows at a time: enough for the products to outlast reading the head
@@ -25,7 +25,10 @@ def denoise(
     head: Head, packed: Codes | None, hidden: Tensor, options: Options, counts: list[Tensor] | None = None
 ) -> Denoised:
     """`counts` receives each screened canvas's number of exact entries."""
-    settings, out = settle(options, len(hidden), head.vocab, hidden.device), Denoised.unwritten(hidden)
+    settings, out = (
+        settle(options, len(hidden), head.vocab, hidden.device, COLDEST),
+        Denoised.unwritten(hidden),
+    )
     for start in range(0, len(hidden), CANVAS):
         own = [x if len(x) <= CANVAS else x[start : start + CANVAS] for x in (hidden, settings, *out)]
         canvas = _Canvas(head, own[0], own[1])

@@ -13,19 +13,17 @@ _ELEMENTS = 2**23  # logits held at a time
 
 def defined(head: Head, hidden: Tensor, options: Options, dtype: torch.dtype = torch.float64) -> Denoised:
     """In a 16-bit `dtype` this rounds as stock does: the head's product, and the probabilities."""
-    wide = torch.promote_types(dtype, torch.float32)
+    wide, (own, greedy) = torch.promote_types(dtype, torch.float32), _by_row(options, hidden)
     logits = reference.logits(head, hidden, dtype, wide)
-    drawn = reference.draw(logits, options, wide)
+    drawn = reference.draw(logits - logits.amax(1, keepdim=True), own, wide)
     assert drawn.entropy is not None
-    probabilities = _probabilities(logits, options.by_row(len(hidden), hidden.device).temperature)
-    return Denoised(
-        drawn.tokens, drawn.argmax, drawn.entropy, probabilities.to(dtype) @ head.weight.to(dtype)
-    )
+    soft = _probabilities(logits, own.temperature).to(dtype) @ head.weight.to(dtype)
+    return Denoised(drawn.argmax.where(greedy, drawn.tokens), drawn.argmax, drawn.entropy, soft)
 
 
 def denoise(head: Head, hidden: Tensor, options: Options) -> Denoised:
     out, height = Denoised.unwritten(hidden), max(1, _ELEMENTS // head.vocab)
-    by_row = options.by_row(len(hidden), hidden.device)
+    by_row, greedy = _by_row(options, hidden)
     for start in range(0, len(hidden), height):
         span = slice(start, start + height)
         own = options._replace(
@@ -34,7 +32,8 @@ def denoise(head: Head, hidden: Tensor, options: Options) -> Denoised:
         logits = portable.logits(head, hidden[span])
         drawn = portable.draw(logits, own, True)
         assert drawn.entropy is not None
-        out.tokens[span], out.argmax[span], out.entropy[span] = drawn.tokens, drawn.argmax, drawn.entropy
+        out.tokens[span] = drawn.argmax.where(greedy[span], drawn.tokens)
+        out.argmax[span], out.entropy[span] = drawn.argmax, drawn.entropy
         # Float16 would lose faint probabilities. Only CUDA has room above for the lifted sums.
         lift = 2**14 if hidden.is_cuda else 1
         lifted = _probabilities(logits, own.temperature).mul_(lift).to(hidden.dtype)
@@ -44,6 +43,12 @@ def denoise(head: Head, hidden: Tensor, options: Options) -> Denoised:
     return out
 
 
+def _by_row(options: Options, hidden: Tensor) -> tuple[Options, Tensor]:
+    """The options with the coldest temperature in place of 0, and where it was 0."""
+    own = options.by_row(len(hidden), hidden.device)
+    greedy = own.temperature == 0
+    return own._replace(temperature=own.temperature.masked_fill(greedy, COLDEST)), greedy
+
+
 def _probabilities(logits: Tensor, temperature: Tensor) -> Tensor:
-    divisor = temperature.where(temperature > 0, 1).clamp(min=COLDEST)[:, None]
-    return (logits - logits.amax(1, keepdim=True)).div_(divisor).softmax(1)
+    return (logits - logits.amax(1, keepdim=True)).div_(temperature.clamp(min=COLDEST)[:, None]).softmax(1)

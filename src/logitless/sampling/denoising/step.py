@@ -32,7 +32,8 @@ def denoise(
 
     Args:
         weight: `[vocab, dim]`, or a `PackedHead`, which brings its own bias, scale and cap.
-        temperature: A number, one value a sequence, or one a position. `seed` and `step` are as in `sample`.
+        temperature: A number, one value a sequence, or one a position; 0 gives the limit of falling
+            temperatures. `seed` and `step` are as in `sample`.
         method: "screened" needs a `PackedHead`. It finishes exactly the entries that could be drawn and a
             weighted sample of the rest, all of them where its error budget calls for that. "auto" screens
             whenever it is given a bfloat16 head's 8-bit copy.
