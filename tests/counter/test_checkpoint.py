@@ -31,12 +31,15 @@ def test_a_resumed_run_continues_bit_for_bit(tmp_path):
     assert_same_bits(snapshot(train(resumed, optimizer, range(3, 6), scheduler)), snapshot(model))
 
 
-def test_what_json_would_change_is_refused(tmp_path):
+def test_extra_comes_back_as_it_was(tmp_path):
     model, optimizer, _ = run()
-    scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [3])
-    with pytest.raises(TypeError, match="the key 3"):
-        counter.save(tmp_path / "run", model, optimizer, {"scheduler": scheduler.state_dict()})
+    extra = {"scheduler": torch.optim.lr_scheduler.MultiStepLR(optimizer, [3]).state_dict(), "$tensor": "é"}
+    with pytest.raises(TypeError, match=r"extra\['odd'\]\[0\] is a set"):
+        counter.save(tmp_path / "run", model, extra={"odd": [set()]})
     assert not list(tmp_path.iterdir())
+    counter.save(tmp_path / "run", model, extra=extra | {"draws": torch.get_rng_state()})
+    found = counter.load(tmp_path / "run", model)
+    assert torch.equal(found.pop("draws"), torch.get_rng_state()) and found == extra
 
 
 def test_tied_weights_are_stored_once(tmp_path):

@@ -25,7 +25,7 @@ def test_a_row_becomes_its_ternary_form_and_the_loss_is_reported():
     report = counter.convert(model)
     value, rest = codes.decode(codes.unpack(model[0].matrix.codes, 5), 11)
     assert value.tolist() == [[1, 0, 0, -1, 0], [0] * 5] and rest[0].tolist() == [-1, -1, 3, -1, 0]
-    assert model[0].bias is bias and model[0].matrix.scale.tolist() == pytest.approx([1, 1e-5])
+    assert model[0].bias is bias and model[0].matrix.scale.tolist() == pytest.approx([1, 0.7 * 0.3**0.5])
     assert report.converted["0.weight"].error == pytest.approx(
         ((model[0].weight - dense).norm() / dense.norm()).item()
     )
@@ -143,6 +143,14 @@ def test_trainer_resumes_bit_for_bit(tmp_path, family):
     assert checkpoint.holds_counters(header) and checkpoint.describe(header)["counter tensors"] == 12
 
 
+@pytest.mark.parametrize("skip", [["experts"], ["self_attn"]])
+def test_from_pretrained_refuses_counter_weights(tmp_path, skip):
+    counter.convert(model := tiny("mixtral"), skip=skip)
+    model.save_pretrained(tmp_path)
+    with pytest.raises(RuntimeError, match="mismatch"):
+        type(model).from_pretrained(tmp_path)
+
+
 def test_a_model_made_dense_again_is_saved_under_its_published_names(tmp_path):
     counter.convert(model := tiny("mixtral").eval())
     expected = model(IDS).logits
@@ -151,6 +159,14 @@ def test_a_model_made_dense_again_is_saved_under_its_published_names(tmp_path):
     torch.testing.assert_close(
         type(model).from_pretrained(tmp_path)(IDS).logits, expected, rtol=1e-3, atol=1e-4
     )
+
+
+def test_a_converted_model_is_saved_and_loaded(tmp_path):
+    first, second = tiny("mixtral"), tiny("mixtral", initializer_range=0.1)
+    counter.convert(first), counter.convert(second)
+    counter.save(tmp_path / "run", first)
+    counter.load(tmp_path / "run", second := copy.deepcopy(second))
+    assert_same_bits(snapshot(first), snapshot(second))
 
 
 def test_a_patched_model_trains():

@@ -187,6 +187,15 @@ def test_training_without_an_owner_is_an_error():
     assert_same_bits(snapshot(model.experts), before)
 
 
+def test_stepping_another_optimizer_instead_is_an_error():
+    owner = optimizer_for(model := Net())
+    with pytest.raises(RuntimeError, match="AdamW holds counter weights"):
+        train(model, torch.optim.AdamW(model.parameters(), fused=True), [0])
+    assert_same_bits(snapshot(model), snapshot(Net()))
+    torch.optim.SGD(model.router.parameters()).step()
+    owner.step()
+
+
 def test_a_step_between_forward_and_backward_is_an_error():
     optimizer = optimizer_for(layer := CounterLinear(DIM, DIM, device=DEVICE))
     late = layer(normal(2, DIM)).sum()

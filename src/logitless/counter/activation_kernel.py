@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from logitless.kernels.launch import kernel
+from logitless.kernels.support import on_device
 
 
 @triton.jit
@@ -57,7 +58,7 @@ def _activate(
 
 def _launch(name: str, gated: bool, *tensors: Tensor | None, after: Tensor) -> None:
     rows, width = after.shape
-    with torch.cuda.device_of(after):
+    with on_device(after.device):
         step = min(triton.next_power_of_2(width), 1024)
         _activate[(rows,)](
             *tensors[:3],

@@ -13,6 +13,7 @@ from logitless.counter.matrix import STORED, CounterMatrix, stored_state
 from logitless.files import Format, Header, read_header, write_tensors
 
 FORMAT = Format("logitless-counter", 1)
+_PLAIN = (str, int, float, type(None))
 
 
 def save(
@@ -21,11 +22,10 @@ def save(
     optimizer: torch.optim.Optimizer | None = None,
     extra: Mapping[str, Any] | None = None,
 ) -> None:
-    """Write the whole file or nothing. `extra` is any JSON, such as a step number or a scheduler's state."""
-    _check_keys(extra)
+    """Write the whole file or nothing. `extra` holds plain data and tensors, such as a scheduler's state."""
     tensors, aliases = model.state_dict(), _aliases(model)
     tensors = {f"model.{name}": tensor for name, tensor in tensors.items() if name not in aliases}
-    details: dict[str, Any] = {"extra": dict(extra or {})}
+    details: dict[str, Any] = {"extra": _to_json(extra or {}, tensors, "extra")}
     if optimizer is not None:
         saved = optimizer.state_dict()
         for index, state in saved["state"].items():
@@ -45,6 +45,7 @@ def load(
     own = header._replace(entries=_under("model.", header.entries))
     own.expect({name: x for name, x in model.state_dict().items() if name not in aliases}, same_dtypes=False)
     tensors = header.tensors()
+    extra = _from_json(header.details.get("extra", {}), tensors)
     weights = _under("model.", tensors)
     weights |= {alias: weights[name] for alias, name in aliases.items()}
     for name, module in model.named_modules():
@@ -53,7 +54,7 @@ def load(
     if optimizer is not None:
         optimizer.load_state_dict(_optimizer_state(header, _under("optimizer.", tensors), optimizer))
     model.load_state_dict(weights)
-    return header.details.get("extra", {})
+    return extra
 
 
 def holds_counters(header: Header) -> bool:
@@ -76,25 +77,42 @@ def describe(header: Header) -> dict[str, str | int | float]:
                 size + sum(x.nbytes for x in state.tensors().values()),
             )
             ticks.add(state.ticks)
-    dense = header.entries.keys() - {prefix + name for prefix in prefixes for name in STORED}
+    others = header.entries.keys() - {prefix + name for prefix in prefixes for name in STORED}
+    dense = [header.entries[name] for name in others if not name.startswith(("optimizer.", "extra."))]
     return {
         "counter tensors": len(prefixes),
         "counter weights": weights,
         "bytes a counter weight": round(size / max(weights, 1), 3),
         "ticks": ", ".join(map(str, sorted(ticks))),
-        "dense weights": sum(prod(header.entries[n].shape) for n in dense if not n.startswith("optimizer.")),
+        "dense weights": sum(prod(shape) for shape, dtype in dense if dtype and dtype.is_floating_point),
         "optimizer": "included" if "groups" in header.details else "not included",
     }
 
 
-def _check_keys(value: object) -> None:
-    """JSON would turn other keys into strings, and `MultiStepLR` would then never meet its milestones."""
+def _to_json(value: Any, tensors: dict[str, Tensor], where: str) -> Any:
+    """Tensors move into `tensors`. A mapping whose keys JSON would change becomes a list of pairs."""
+    if isinstance(value, Tensor):
+        tensors[name := f"extra.{len(tensors)}"] = value.detach().clone()
+        return {"$tensor": name}
     if isinstance(value, Mapping):
-        if odd := [key for key in value if not isinstance(key, str)]:
-            raise TypeError(f"extra must be JSON, whose keys are strings, but it has the key {odd[0]!r}")
-        value = list(value.values())
-    for item in value if isinstance(value, list | tuple) else ():
-        _check_keys(item)
+        if odd := [key for key in value if not isinstance(key, _PLAIN)]:
+            raise TypeError(f"{where} has the key {odd[0]!r}, which cannot be stored")
+        items = {key: _to_json(item, tensors, f"{where}[{key!r}]") for key, item in value.items()}
+        plain = all(isinstance(key, str) and not key.startswith("$") for key in items)
+        return items if plain else {"$pairs": list(items.items())}
+    if isinstance(value, list | tuple):
+        return [_to_json(item, tensors, f"{where}[{index}]") for index, item in enumerate(value)]
+    if not isinstance(value, _PLAIN):
+        raise TypeError(f"{where} is a {type(value).__name__}, which cannot be stored")
+    return value
+
+
+def _from_json(value: Any, tensors: dict[str, Tensor]) -> Any:
+    if isinstance(value, dict):
+        if "$tensor" in value:
+            return tensors[value["$tensor"]]
+        return {key: _from_json(item, tensors) for key, item in value.get("$pairs", value.items())}
+    return [_from_json(item, tensors) for item in value] if isinstance(value, list) else value
 
 
 def _prefixes(header: Header) -> list[str]:

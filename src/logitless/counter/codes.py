@@ -15,6 +15,7 @@ from logitless.kernels.tiles import ceil_div
 
 MAX_TICKS = 11  # 3 * (2 * 11 - 1) = 63 codes
 MIN_SCALE, MAX_SCALE = 1e-5, 10.0
+GAIN = 0.7  # of new weights: the best of those measured
 CHUNK = 16  # rows are padded to whole chunks, each of which is three aligned 32-bit words
 _BLOCK_WEIGHTS = 2**20  # bounds the temporaries of PyTorch code
 
@@ -124,6 +125,8 @@ def ternarize(state: State, dense: Tensor) -> float:
         size = weight.abs()
         value = weight.sign() * (size > 0.7 * size.mean(1, keepdim=True))
         scale = ((weight * value).sum(1) / value.abs().sum(1).clamp(min=1)).clamp(MIN_SCALE, MAX_SCALE)
+        # A row of zeros has no size of its own, and at the least scale it could hardly learn.
+        scale = scale.where(value.any(1), GAIN * (1.5 / state.width) ** 0.5)
         counter = (ticks * (weight / scale[:, None] - value)).round().clamp(1 - ticks, ticks - 1)
         block.codes.copy_(pack(encode(value, counter, ticks), ticks))
         block.scale.copy_(scale)

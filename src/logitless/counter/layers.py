@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.functional import embedding
 
 from logitless.counter import codes
-from logitless.counter.codes import MAX_TICKS
+from logitless.counter.codes import GAIN, MAX_TICKS
 from logitless.counter.matrix import CounterMatrix
 from logitless.counter.products import Feed, multiply, product
 from logitless.counter.reference import ACTIVATIONS
@@ -51,7 +51,7 @@ class CounterLinear(nn.Module):
         bias: bool = True,
         *,
         ticks: int = MAX_TICKS,
-        gain: float = 0.7,
+        gain: float = GAIN,
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -185,7 +185,7 @@ class CounterExperts(Experts[CounterMatrix]):
         activation: Activation = "silu",
         bias: bool = False,
         ticks: int = MAX_TICKS,
-        gain: float = 0.7,
+        gain: float = GAIN,
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:

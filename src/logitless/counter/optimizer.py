@@ -4,12 +4,13 @@ import math
 import warnings
 import weakref
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.linalg import vector_norm
-from torch.optim.optimizer import ParamsT
+from torch.optim.optimizer import ParamsT, register_optimizer_step_pre_hook
 
 from logitless.counter.guards import SpentGradient, check_replicas, refuse_several_processes
 from logitless.counter.matrix import CounterMatrix, matrix_of
@@ -51,6 +52,7 @@ class CounterOptimizer(torch.optim.Optimizer):
         self._faults: dict[torch.device, Tensor] = {}
         self._tally = _Tally()
         self._replicas_checked = False
+        _watch_other_optimizers()
         if in_backward:
             refuse_several_processes()
         defaults = self._adamw.defaults | {"lr": lr, "scale_lr": scale_lr, "beta": beta, "eps": eps}
@@ -154,6 +156,22 @@ class CounterOptimizer(torch.optim.Optimizer):
         rule = Rule(lr, group["scale_lr"], group["beta"], group["eps"], group["bias_correction"])
         update(matrix.state, gradient.detach(), rule, faults=self._faults[gradient.device], skip=skip)
         matrix.changed()
+
+
+@cache
+def _watch_other_optimizers() -> None:
+    """Their steps would train nothing, and fused ones on a CPU would write past the end of a handle."""
+
+    def check(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        parameters = (p for group in optimizer.param_groups for p in group["params"])
+        foreign = not isinstance(optimizer, CounterOptimizer)
+        if foreign and any(matrix_of(p) and p.grad is not None for p in parameters):
+            raise RuntimeError(
+                f"{type(optimizer).__name__} holds counter weights, which it cannot train: step their "
+                "CounterOptimizer instead, and give that to a Trainer as optimizers=(optimizer, None)"
+            )
+
+    register_optimizer_step_pre_hook(check)
 
 
 def _matrix_in(entry: Tensor | tuple[str, Tensor]) -> CounterMatrix | None:

@@ -8,6 +8,7 @@ from logitless.counter.codes import State
 from logitless.counter.reference import Rule
 from logitless.counter.selftest import Variant, serves
 from logitless.head import DTYPES
+from logitless.kernels.support import on_device
 
 _WIDEST_ROW = 2**15  # that the update kernel can hold in registers
 
@@ -28,7 +29,7 @@ def update(state: State, gradient: Tensor, rule: Rule, *, faults: Tensor, skip: 
     if fits and serves("update", Variant(device, gradient.dtype, state.width, state.ticks)):
         from logitless.counter import update_kernel
 
-        with torch.cuda.device_of(gradient):
+        with on_device(gradient.device):
             update_kernel.update(state, gradient, rule, skip, faults)
     else:
         reference.update(state, gradient, rule, skip, faults)
@@ -40,7 +41,7 @@ def expand(codes: Tensor, scale: Tensor, width: int, ticks: int, dtype: torch.dt
     if dtype in DTYPES and serves("expand", Variant(codes.device, dtype, width, ticks)):
         from logitless.counter import expand_kernel
 
-        with torch.cuda.device_of(dense):
+        with on_device(dense.device):
             expand_kernel.expand(codes, scale, ticks, dense)
     else:
         reference.expand(codes, scale, ticks, dense)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from logitless.counter.reference import Routing
 from logitless.kernels.launch import kernel
+from logitless.kernels.support import on_device
 from logitless.kernels.tiles import ceil_div
 
 
@@ -50,7 +51,7 @@ def route(choices: Tensor, experts: int) -> tuple[Routing, Tensor]:
     count, top_k = choices.numel(), choices.shape[1]
     shapes = (count,), (count,), choices.shape, (experts,), ()
     *parts, sound = (choices.new_empty(shape, dtype=torch.int32) for shape in shapes)
-    with torch.cuda.device_of(choices):
+    with on_device(choices.device):
         _route[(experts,)](choices.contiguous(), *parts, sound, count, top_k, STEP=2048, num_warps=16)
     return Routing(*parts), sound
 
@@ -75,7 +76,7 @@ def _collect(
 def collect(by_row: Tensor, rows: Tensor) -> Tensor:
     (tokens, top_k), width = rows.shape, by_row.shape[1]
     by_token, step = by_row.new_empty(tokens, width), min(triton.next_power_of_2(width), 2048)
-    with torch.cuda.device_of(by_row):
+    with on_device(by_row.device):
         _collect[tokens, ceil_div(width, step)](
             by_row.contiguous(), rows, by_token, top_k, width, STEP=step, num_warps=max(step // 512, 1)
         )

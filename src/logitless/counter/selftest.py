@@ -11,9 +11,9 @@ from torch import Tensor
 from logitless.counter import codes, reference
 from logitless.counter.codes import MAX_TICKS, State
 from logitless.head import DTYPES
-from logitless.kernels.support import unsupported
+from logitless.kernels.support import on_device, unsupported
 from logitless.verify.rule import Comparison, compare
-from logitless.verify.selftest import Results, Test, first_use
+from logitless.verify.selftest import Check, Results, first_use
 
 _DIFFERING_CODES = 1e-3
 _RULE = reference.Rule(lr=0.01, scale_lr=0.01, beta=0.9, eps=1e-3, bias_correction=True)
@@ -39,11 +39,11 @@ def serves(path: str, variant: Variant) -> bool:
 
 def self_test(path: str, variant: Variant) -> Results:
     test = _TESTS[path.removeprefix("counter ")]
-    with torch.cuda.device(variant.device if variant.device.type == "cuda" else -1), torch.device("cpu"):
+    with on_device(variant.device), torch.device("cpu"):
         return test(variant, torch.Generator().manual_seed(0))
 
 
-def checks(device: torch.device) -> Iterator[tuple[str, str, torch.dtype, str, Test]]:
+def checks(device: torch.device) -> Iterator[Check]:
     if unsupported(device, torch.bfloat16):
         return
     for path, dtype in product(_TESTS, DTYPES):

@@ -6,10 +6,11 @@ Those are the classes marked with `use_experts_implementation`, whose attributes
 import copy
 from collections.abc import Iterable
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from logitless.counter.conversion import LIBRARIES, Borrowed, Ternarize
-from logitless.counter.layers import Experts
+from logitless.counter.layers import CounterLinear, Experts
 from logitless.counter.routing import Activation
 
 _LAYOUT = ("has_gate", "has_bias", "is_transposed", "_apply_gate")
@@ -60,6 +61,19 @@ def _stacked(module: nn.Module) -> bool:
     return all(hasattr(module, name) for name in _LAYOUT)
 
 
+def _misfit(layer: nn.Module, prefix: str) -> str:
+    return prefix + ("weight" if isinstance(layer, CounterLinear) else "down_proj")
+
+
+def _add_misfit(layer: nn.Module, tensors: dict[str, Tensor], prefix: str, _: object) -> None:
+    """`from_pretrained` fills a missing weight with noise, but refuses one of the wrong shape."""
+    tensors[_misfit(layer, prefix)] = torch.zeros(1, dtype=torch.uint8, device="cpu")
+
+
+def _drop_misfit(layer: nn.Module, tensors: dict[str, Tensor], prefix: str, *_: object) -> None:
+    tensors.pop(_misfit(layer, prefix), None)
+
+
 class _Transformers:
     def heads(self, model: nn.Module) -> Iterable[nn.Module]:
         """Whatever a model for a task adds to its base model."""
@@ -86,7 +100,12 @@ class _Transformers:
 
     def adjust(self, model: nn.Module, counters: bool) -> None:
         """Saving renames tensors to a family's published names, which `Trainer` then fails to resume from."""
-        for own in (vars(module) for module in model.modules() if hasattr(module, "base_model_prefix")):
+        wholes = [module for module in model.modules() if hasattr(module, "base_model_prefix")]
+        for layer in {layer for whole in wholes for layer in whole.modules()}:
+            if isinstance(layer, CounterLinear | TransformersExperts) and not layer._state_dict_hooks:
+                layer.register_state_dict_post_hook(_add_misfit)
+                layer.register_load_state_dict_pre_hook(_drop_misfit)
+        for own in map(vars, wholes):
             if counters:
                 own.setdefault(_DENSE_NAMES, own.get("_weight_conversions"))
                 own["_weight_conversions"] = []

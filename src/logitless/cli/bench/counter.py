@@ -1,12 +1,11 @@
 """Measure counter weights beside dense ones under fused AdamW."""
 
 import argparse
-import json
 from typing import Any
 
 from logitless.cli.bench.options import add_timing
 from logitless.cli.options import chosen_device
-from logitless.cli.output import environment, print_environment, print_table
+from logitless.cli.output import print_environment, print_json, print_table
 
 _PARTS = ("update", "step", "memory")
 _SIZES = {  # each with its default on a GPU and on a CPU
@@ -76,9 +75,5 @@ def _bench(args: argparse.Namespace) -> int:
             rows = [(name, f"{value:.{digits}f}", f"{value / ours:.2f}") for name, value in found.items()]
             print_table((title, unit, "x ours"), rows)
     if args.json:
-        print(
-            json.dumps(
-                {"environment": environment(device), "settings": settings, "results": results}, indent=1
-            )
-        )
+        print_json(device, settings, results)
     return 0
