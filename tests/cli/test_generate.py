@@ -62,6 +62,7 @@ def test_a_seed_repeats_a_sampled_reply(folder, capsys):
         (["Hi", "--max-new-tokens", "0"], "--max-new-tokens must be at least 1"),
         (["Hi", "--temperature", "nan"], "--temperature must be"),
         (["Hi", "--top-p", "2"], "--top-p must be between 0 and 1"),
+        (["Hi", "--seed", str(10**30)], "--seed must be between 0 and"),
         (["Hi", "--device", "abacus"], "--device abacus"),
     ],
 )

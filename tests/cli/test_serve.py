@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -60,6 +61,7 @@ def stock_reply(folder, text):
 
 def test_two_requests_at_once_get_stocks_replies_from_our_decoder(server, folder):
     client, log = server
+    served = log.read_text().count("generate calls")
 
     def ask(text, stream):
         messages = [{"role": "user", "content": text}]
@@ -76,7 +78,29 @@ def test_two_requests_at_once_get_stocks_replies_from_our_decoder(server, folder
         replies = list(threads.map(ask, texts, [True, False]))
     assert replies == [stock_reply(folder, text) for text in texts]
     ask("Once more", False)  # so that the first two are certainly in the log
-    assert "generate calls: 2 (2 eager, 0 stock)" in log.read_text()
+    assert f"generate calls: {served + 2} ({served + 2} eager, 0 stock)" in log.read_text()
+
+
+def test_a_requests_temperature_and_seed_apply_to_a_model_that_is_greedy_by_default(server, folder):
+    def reply(**options):
+        messages = [{"role": "user", "content": "Hello"}]
+        answer = server[0].chat.completions.create(
+            model=folder, messages=messages, max_tokens=TOKENS, **options
+        )
+        return answer.choices[0].message.content
+
+    greedy = reply()
+    assert greedy == stock_reply(folder, "Hello") != reply(top_p=0.99, seed=1)
+    assert (
+        greedy != reply(temperature=1, seed=1) == reply(temperature=1, seed=1) != reply(temperature=1, seed=2)
+    )
+
+
+def test_settings_that_the_server_would_misread_are_refused(tmp_path, capsys):
+    settings = Path(save_tiny(tmp_path)) / "tokenizer_config.json"
+    settings.write_text(settings.read_text(), encoding="utf-8-sig")
+    assert main(["serve", str(tmp_path), "--port", "0"]) == 2
+    assert "byte-order mark" in capsys.readouterr().err
 
 
 def test_a_port_in_use_is_refused_before_the_model_loads(folder, capsys):

@@ -101,14 +101,15 @@ def test_a_stop_id_finishes_its_sequence_alone():
     model = decoding()
     free = tokens_of(decode(Decoder(model)))
     stop = next(token for token in free[0][2:] if token not in free[1] + free[2])
-    decoder = Decoder(model, stop=[stop], pad=1)
+    decoder = Decoder(model, stop=stop, pad=1)
     stopped, end = tokens_of(decode(decoder)), free[0].index(stop) + 1
     assert stopped == [free[0][:end] + [1] * (STEPS - end), *free[1:]]
     assert decoder.finished.tolist() == [True, False, False] and decoder.ok.all()
 
 
-def test_ids_that_pad_the_head_can_be_excluded():
-    decoder = Decoder(decoding(), temperature=5.0, suppress=range(20, VOCAB))
+@pytest.mark.parametrize("padding", [range(20, VOCAB), torch.arange(VOCAB) >= 20], ids=["ids", "mask"])
+def test_ids_that_pad_the_head_can_be_excluded(padding):
+    decoder = Decoder(decoding(), temperature=5.0, suppress=padding)
     assert max(map(max, tokens_of(decode(decoder)))) < 20
 
 
@@ -202,11 +203,14 @@ def test_it_works_in_and_out_of_inference_mode():
         ({"top_p": 1.5}, "top_p must be"),
         ({"repetition_penalty": 0}, "repetition_penalty must be"),
         ({"stop": [VOCAB]}, "stop has an id outside"),
+        ({"temperature": [0, 1]}, "temperature must be one number"),
+        ({"suppress": torch.ones(2, VOCAB, dtype=torch.bool)}, "suppress must be an id"),
+        ({"stop": [2.5]}, "stop must be an id"),
         ({"pad": -1}, "pad has an id outside"),
     ],
 )
 def test_bad_options_are_named(options, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises((ValueError, TypeError), match=message):
         Decoder(decoding(), **options)
 
 

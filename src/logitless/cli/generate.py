@@ -17,10 +17,10 @@ from logitless.integrations.taps import sizes_of
 _RANGES = {
     "max_new_tokens": (1, math.inf),
     "temperature": (0, 1e30),
-    "top_k": (0, math.inf),
+    "top_k": (0, 2**31),
     "top_p": (0, 1),
     "min_p": (0, 1),
-    "seed": (0, 2**63),
+    "seed": (0, 2**64 - 1),
 }
 
 
@@ -98,7 +98,7 @@ def _options(args: argparse.Namespace) -> dict[str, Any]:
     for name, value in given.items():
         least, most = _RANGES[name]
         if not least <= value <= most:
-            limits = f"at least {least}" if most > 1 else f"between {least} and {most}"
+            limits = f"at least {least}" if most == math.inf else f"between {least} and {most}"
             raise ValueError(f"--{name.replace('_', '-')} must be {limits}, not {value}")
     given.pop("seed", None)
     if args.temperature == 0:

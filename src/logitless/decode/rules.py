@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 
@@ -20,6 +21,9 @@ class Rules:
     pad: int = 0  # what a finished sequence reads and emits
 
     def __post_init__(self) -> None:
+        for name, value in (self.filters | {"repetition_penalty": self.repetition_penalty}).items():
+            if not isinstance(value, Real):
+                raise TypeError(f"{name} must be one number for all sequences, not a {type(value).__name__}")
         for name, allowed, wanted in (
             ("temperature", 0 <= self.temperature < math.inf, "finite and at least 0"),
             ("top_k", isinstance(self.top_k, int) and self.top_k >= 0, "an integer of at least 0"),

@@ -1,7 +1,6 @@
 """Time `generate`, patched and stock."""
 
 import argparse
-import json
 import os
 import tempfile
 from functools import partial
@@ -14,7 +13,7 @@ from logitless.bench import generation
 from logitless.bench.generation import MODES, OURS, PEERS, QWEN3_SMALL
 from logitless.cli.bench.options import add_head, chosen_heads
 from logitless.cli.options import add_device, chosen_device
-from logitless.cli.output import environment, print_environment, print_table
+from logitless.cli.output import print_environment, print_json, print_table
 
 _STATES = 8192
 
@@ -57,8 +56,7 @@ def _bench(args: argparse.Namespace) -> int:
                     _print(results[-1], args)
     if args.json:
         settings = {name: getattr(args, name) for name in ("dtype", "layers", "prompt_tokens", "repeats")}
-        report = {"environment": environment(device), "settings": settings, "results": results}
-        print(json.dumps(report, indent=1))
+        print_json(device, settings, results)
     return 0
 
 

@@ -16,6 +16,15 @@ if TYPE_CHECKING:
     from logitless.integrations.decoding.plan import Plan
     from logitless.integrations.decoding.twin import Fingerprint
 
+Ids = int | Sequence[int] | Tensor | None
+
+
+def _ids(name: str, given: Ids) -> tuple[int, ...]:
+    ids = torch.as_tensor(() if given is None else given, device="cpu")
+    if ids.ndim > 1 or (ids.is_floating_point() and ids.numel()):
+        raise ValueError(f"{name} must be an id, a list of ids, or one boolean mask over the vocabulary")
+    return tuple((ids.nonzero() if ids.dtype is torch.bool else ids).flatten().tolist())
+
 
 class Step(NamedTuple):
     tokens: Tensor  # [batch]
@@ -29,8 +38,9 @@ class Decoder:
         model: A causal or image-text model, bare or wrapped. Each `prefill` sees its current weights.
         graph: False runs the same step eagerly, for debugging and profiling.
         max_length: The most tokens in a sequence, prompt included. By default the cache grows as needed.
-        temperature: 0 is greedy. It and `top_k`, `top_p`, `min_p` and `seed` are `sample`'s.
-        suppress: Ids that are never chosen, such as those that pad a head beyond its tokenizer.
+        temperature: 0 is greedy. It, `top_k`, `top_p` and `min_p` are `sample`'s, but one number each.
+        seed: `sample`'s: None, one seed, or one a sequence.
+        suppress: Ids, or a boolean mask of them, that are never chosen, such as a head's padding.
         stop: Ids that finish a sequence.
         pad: What a finished sequence emits; the first stop id by default.
         bits: `PackedHead`'s.
@@ -56,22 +66,20 @@ class Decoder:
         min_p: float = 0.0,
         repetition_penalty: float = 1.0,
         seed: int | Tensor | None = None,
-        suppress: Sequence[int] = (),
-        stop: Sequence[int] = (),
+        suppress: Ids = None,
+        stop: Ids = None,
         pad: int | None = None,
         bits: int | None = None,
     ) -> None:
         self._model = transformers_model(model)
         if self._model is None:
             raise ValueError("model is neither a transformers model nor a wrapper around exactly one")
-        stop = tuple(map(int, stop))
+        suppress, stop = _ids("suppress", suppress), _ids("stop", stop)
         pad = next(iter(stop), 0) if pad is None else pad
-        self._rules = Rules(
-            temperature, top_k, top_p, min_p, repetition_penalty, tuple(map(int, suppress)), stop, pad=pad
-        )
+        self._rules = Rules(temperature, top_k, top_p, min_p, repetition_penalty, suppress, stop, pad=pad)
         self._graph, self._max_length, self._seed, self._bits = graph, max_length, seed, bits
         self._examine()
-        for name, ids in (("suppress", self._rules.suppress), ("stop", stop), ("pad", (pad,))):
+        for name, ids in (("suppress", suppress), ("stop", stop), ("pad", (pad,))):
             if not all(0 <= token < self._plan.vocab for token in ids):
                 raise ValueError(f"{name} has an id outside the vocabulary of {self._plan.vocab}")
 

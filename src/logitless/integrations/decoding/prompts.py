@@ -14,6 +14,8 @@ class Prompts(NamedTuple):
 
 def unpadded(input_ids: Tensor, attention_mask: Tensor | None, vocab: int, device: torch.device) -> Prompts:
     """Raises `ValueError` unless every prompt has tokens, all known, and padding only on its left."""
+    if not isinstance(input_ids, Tensor) or not isinstance(attention_mask, Tensor | None):
+        raise TypeError("input_ids and attention_mask must be tensors")
     if input_ids.ndim != 2 or 0 in input_ids.shape or input_ids.dtype not in (torch.int64, torch.int32):
         raise ValueError(
             f"input_ids must be [batch, tokens] integers, not {input_ids.dtype} {list(input_ids.shape)}"
