@@ -1,11 +1,13 @@
 """The loop that reads steps late, on scripted steps that emit several tokens a sequence."""
 
 import random
+from unittest import mock
 
 import pytest
 import torch
 from machine import DEVICE
 
+from logitless.decode import graphs
 from logitless.decode.engine import FAILED, RUNNING, STOPPED
 from logitless.decode.loop import columns
 from logitless.decode.sizes import bucket
@@ -48,6 +50,15 @@ def test_a_failed_sequence_raises_before_its_token_is_given():
     assert next(taken) == [5, 1]
     with pytest.raises(RuntimeError, match="sequence 1"):
         next(taken)
+
+
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError, torch.AcceleratorError])
+def test_a_capture_without_memory_is_tried_again_and_then_given_up(error):
+    short = error("CUDA error: out of memory")
+    with mock.patch.object(graphs, "_capture", side_effect=[short, "replay", short, short]):
+        assert graphs.capture(print, None) == "replay"
+        with pytest.raises(graphs.CaptureError, match="too little free memory"):
+            graphs.capture(print, None)
 
 
 def test_few_buckets_cover_every_length_with_little_waste():

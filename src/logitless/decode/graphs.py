@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from threading import RLock
@@ -49,11 +49,13 @@ class Replay(Generic[T]):
 def capture(function: Callable[[], T], sibling: Replay[Any] | None) -> Replay[T]:
     """Record a function that has run before. It shares memory with `sibling`, whose result it may spoil."""
     pool = None if sibling is None else sibling.graph.pool()
-    with suppress(torch.OutOfMemoryError):
-        return _capture(function, pool)
-    torch.cuda.empty_cache()  # while recording, the allocator cannot reclaim what training left in its cache
-    with suppress(torch.OutOfMemoryError):
-        return _capture(function, pool)
+    for _ in range(2):
+        try:
+            return _capture(function, pool)
+        except (torch.OutOfMemoryError, torch.AcceleratorError) as error:
+            if "out of memory" not in str(error):  # streams and graphs take theirs from the driver
+                raise
+        torch.cuda.empty_cache()  # recording cannot reclaim what training has left in the allocator's cache
     raise CaptureError("there is too little free memory to record a graph")
 
 
