@@ -1,12 +1,13 @@
 """Model folders as people really save them."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel
 
-from logitless.cli.loading import load_model
+from logitless.cli.loading import load_model, readable
 
 
 @pytest.fixture
@@ -24,6 +25,8 @@ def test_settings_in_an_editors_encoding_are_read(folder, encoding):
     clean, config = load(folder), folder / "config.json"
     config.write_text(config.read_text().replace("\n", "\r\n"), encoding)
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [3, 5]}), encoding)
+    (folder / "chat_template.jinja").write_text("{{ é }}", encoding)
+    assert Path(readable(str(folder)), "chat_template.jinja").read_bytes() == "{{ é }}".encode()
     model = load(folder)
     assert model.generation_config.eos_token_id == [3, 5]
     assert torch.equal(model.lm_head.weight, clean.lm_head.weight)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from logitless.files import read_json, write_json
+from logitless.files import read_json
 
 _SETTINGS = ("*config.json", "tokenizer.json", "special_tokens_map.json", "added_tokens.json", "*.index.json")
 
@@ -17,7 +17,7 @@ _SETTINGS = ("*config.json", "tokenizer.json", "special_tokens_map.json", "added
 def readable(name: str) -> str:
     """A name under which transformers reads the model as it was meant.
 
-    It takes only plain UTF-8 JSON, and passes over a generation config that it cannot parse. So a folder's
+    It takes only plain UTF-8, and passes over a generation config that it cannot parse. So a folder's
     settings are checked here, and one with other encodings is mirrored by links and clean copies.
     """
     folder = Path(name)
@@ -26,15 +26,17 @@ def readable(name: str) -> str:
             raise ValueError(f"cannot load {name} as a model folder: there is no such folder")
         return name
     paths = [path for pattern in _SETTINGS for path in folder.glob(pattern) if not path.name.startswith(".")]
-    settings = {path: read_json(path) for path in paths}
-    foreign = [path for path in paths if json.detect_encoding(path.read_bytes()) != "utf-8"]
+    for path in paths:
+        read_json(path)
+    encodings = {path: json.detect_encoding(path.read_bytes()) for path in (*paths, *folder.glob("*.jinja"))}
+    foreign = [path for path, encoding in encodings.items() if encoding != "utf-8"]
     if not foreign:
         return name
     mirror = Path(tempfile.mkdtemp(prefix="logitless-"))
     atexit.register(shutil.rmtree, mirror)
     for path in folder.iterdir():
         if path in foreign:
-            write_json(mirror / path.name, settings[path])
+            (mirror / path.name).write_text(path.read_text(encodings[path]), "utf-8")
         else:
             (mirror / path.name).symlink_to(path.resolve())
     return str(mirror)

@@ -11,9 +11,11 @@ _LEAST_WORTH_PACKING = 2**27  # bytes; a smaller head is read in less time than 
 _MANY_ROWS = 32
 _TRIED_ROWS = 64
 _USUAL_TOP_K = 50
-_RADIUS = {6: 0.04, 8: 0.011}  # typical, as a share of the product of the operands' norms
+_RADIUS = {6: 0.04, 8: 0.01}  # typical, as a share of the product of the operands' norms
+_MANY_ROWS_RADIUS = 0.01  # more, as many rows get one code a value
 _RESCORING = 1.4  # an entry's cost when it is rescored, against its share of a full pass
-_OVERHEAD = 0.1
+_LAUNCH_BYTES = 5e7  # what could be read in the time of the screen's small launches
+_CELL_BYTES = 12  # moved for each row and entry
 
 
 def default_bits(weight: Tensor, bits: int | None, rows: int = 1) -> int:
@@ -36,9 +38,11 @@ def cheapest_bits(head: Head, like: Tensor, rows: int) -> int:
     gaps /= norms * ((head.weight[::stride] - centre) * gain).norm(dim=1)
     together = 1 << (min(rows, _TRIED_ROWS) - 1).bit_length()
     nearest = gaps.view(together, _TRIED_ROWS // together, -1).amin(0)
+    nearest -= _MANY_ROWS_RADIUS * (rows > _MANY_ROWS)
+    overhead = (_LAUNCH_BYTES + _CELL_BYTES * together * head.vocab) / head.weight.nbytes
     spared = torch.stack([(nearest > radius).float().mean() for radius in _RADIUS.values()])
     shares = (1 - spared ** max(1, rows / _TRIED_ROWS)).tolist()
     costs = {
-        bits: bits / 16 + _RESCORING * share + _OVERHEAD for bits, share in zip(_RADIUS, shares, strict=True)
+        bits: bits / 16 + _RESCORING * share + overhead for bits, share in zip(_RADIUS, shares, strict=True)
     }
     return min((cost, bits) for bits, cost in (costs | {16: 1.0}).items())[1]
