@@ -128,6 +128,7 @@ def test_a_non_finite_gradient_skips_the_whole_step(path, where):
     with pytest.warns(RuntimeWarning, match="not finite, so its step was skipped"):
         optimizer.step()
         optimizer.zero_grad()
+        assert optimizer.nonfinite_steps == 1  # this waits, so the next step is sure to know
         train(model, optimizer, [1])
     assert optimizer.nonfinite_steps == 1
     assert_same_bits(snapshot(model), trained(2))
@@ -139,6 +140,7 @@ def test_a_non_finite_gradient_in_backward_never_reaches_the_state():
         (loss_of(model) * torch.inf).backward()
         optimizer.step()
         optimizer.zero_grad()
+        assert optimizer.nonfinite_steps == 1
         train(model, optimizer, range(2))
     assert optimizer.nonfinite_steps == 1
     assert_same_bits(snapshot(model), trained(2))

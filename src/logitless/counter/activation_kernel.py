@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from logitless.counter.codes import power_of_two
 from logitless.kernels.launch import kernel
 from logitless.kernels.support import on_device
 
@@ -59,7 +60,7 @@ def _activate(
 def _launch(name: str, gated: bool, *tensors: Tensor | None, after: Tensor) -> None:
     rows, width = after.shape
     with on_device(after.device):
-        step = min(triton.next_power_of_2(width), 1024)
+        step = min(power_of_two(width), 1024)
         _activate[(rows,)](
             *tensors[:3],
             after,

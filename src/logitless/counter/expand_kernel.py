@@ -1,17 +1,16 @@
 """Codes to the dense weights that a product reads."""
 
-import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
+from logitless.counter.codes import power_of_two
 from logitless.kernels.launch import kernel
 from logitless.kernels.tiles import ceil_div
 
 
 @kernel("rows")
 def _expand(
-    words: tl.tensor,
+    codes: tl.tensor,
     scales: tl.tensor,
     dense: tl.tensor,
     rows: tl.tensor,
@@ -26,7 +25,7 @@ def _expand(
     row = (tl.program_id(0) // across * ROWS + thread // LANES).to(tl.int64)
     eight = tl.program_id(0) % across * LANES + thread % LANES
     inside = (row < rows) & (8 * eight < width)
-    words += row * (3 * tl.cdiv(width, 16)) + 3 * eight // 2
+    words = codes.to(tl.pointer_type(tl.int32)) + row * (3 * tl.cdiv(width, 16)) + 3 * eight // 2
     a, b = tl.load(words, inside).to(tl.uint32), tl.load(words + 1, inside).to(tl.uint32)
     low = tl.where(eight % 2 == 0, a, a >> 16 | b << 16)
     high = tl.where(eight % 2 == 0, a >> 24 | b << 8, b >> 8)
@@ -42,10 +41,10 @@ def _expand(
 
 def expand(codes: Tensor, scale: Tensor, ticks: int, dense: Tensor) -> None:
     rows, width = scale.numel(), dense.shape[-1]
-    lanes = min(triton.next_power_of_2(ceil_div(width, 8)), 64)
+    lanes = min(power_of_two(ceil_div(width, 8)), 64)
     height = 256 // lanes
     _expand[(ceil_div(rows, height) * ceil_div(width, 8 * lanes),)](
-        *(codes.view(torch.int32), scale, dense, rows, width),
+        *(codes, scale, dense, rows, width),
         TICKS=ticks,
         ROWS=height,
         LANES=lanes,

@@ -11,7 +11,7 @@ from logitless.counter.codes import GAIN, MAX_TICKS
 from logitless.counter.matrix import CounterMatrix
 from logitless.counter.products import Feed, multiply, product
 from logitless.counter.reference import ACTIVATIONS
-from logitless.counter.routing import Activate, Activation, Collect, Spread, route
+from logitless.counter.routing import Activate, Activation, Spread, route
 
 Device = torch.device | str | None
 
@@ -38,7 +38,11 @@ def _tokens(name: str, x: Tensor, handle: Tensor) -> Tensor:
         raise TypeError(f"{name} must be floating point, not {x.dtype}")
     if torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:
         x = x.to(torch.get_autocast_dtype(x.device.type))
-    return x.reshape(-1, x.shape[-1])
+    return _as_rows(x)
+
+
+def _as_rows(x: Tensor) -> Tensor:
+    return x if x.ndim == 2 else x.reshape(-1, x.shape[-1])  # even an idle reshape is an autograd node
 
 
 class CounterLinear(nn.Module):
@@ -145,17 +149,18 @@ class Experts(nn.Module, Generic[Matrix]):
         """Each token's weighted sum over its experts. The index and the weights are `[..., k]`."""
         tokens = _tokens("hidden_states", hidden_states, self.up.handle)
         _check_choices(hidden_states, top_k_index, top_k_weights)
-        choices = top_k_index.reshape(-1, top_k_index.shape[-1])
+        choices = _as_rows(top_k_index)
         routing, weights = route(choices, self.num_experts, tokens), top_k_weights.flatten()
 
         before = product(self.up, Spread(routing), routing.ends, tokens)
         if self.up_bias is not None:
             before = before + embedding(choices.flatten()[routing.order], self.up_bias).to(before.dtype)
-        feed = Activate(routing.order, self.activation, self.gated)
-        output = Collect.apply(product(self.down, feed, routing.ends, before, weights), routing)
+        feed = Activate(routing, self.activation, self.gated)
+        output = product(self.down, feed, routing.ends, before, weights)
         if self.down_bias is not None:
             output = output + (embedding(choices, self.down_bias) * weights.view(*choices.shape, 1)).sum(1)
-        return output.to(hidden_states.dtype).view(hidden_states.shape)
+        output = output.to(hidden_states.dtype)
+        return output if hidden_states.ndim == 2 else output.view(hidden_states.shape)
 
 
 def _check_choices(hidden_states: Tensor, index: Tensor, weights: Tensor) -> None:

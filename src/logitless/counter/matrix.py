@@ -43,15 +43,15 @@ class CounterMatrix(nn.Module):
 
     @property
     def state(self) -> State:
-        return State(self.codes, self.scale, self.moment, self.steps, self.stream, self.width, self.ticks)
+        return State(**self._buffers, width=self.width, ticks=self.ticks)  # type: ignore[arg-type]
 
     def dense(self, dtype: torch.dtype | None = None) -> Tensor:
         """A new tensor of the weights that the model sees."""
-        if matrix_of(self.handle) is not self:
+        if matrix_of(handle := self.handle) is not self:
             raise RuntimeError("a counter layer's handle was replaced, as FSDP and DataParallel do: use DDP")
         if wrapper := DistributedDataParallel._get_active_ddp_module():
             self.wrapper = weakref.ref(wrapper)
-        return expand(self.codes, self.scale, self.width, self.ticks, dtype or self.handle.dtype)
+        return expand(self.codes, self.scale, self.width, self.ticks, dtype or handle.dtype)
 
     def traced_product(self, rows: Tensor, ends: Tensor | None) -> Tensor:
         return coded_product(rows, self.handle, self.codes, self.scale, ends, self.ticks, False)

@@ -17,6 +17,8 @@ from logitless.counter.matrix import CounterMatrix, matrix_of
 from logitless.counter.paths import update
 from logitless.counter.reference import Rule
 
+_NORM_DTYPES = {torch.float16: torch.float32}  # the norm of finite values must not overflow
+
 
 class CounterOptimizer(torch.optim.Optimizer):
     """Trains a whole model, given the model, its parameters or groups of them.
@@ -106,7 +108,8 @@ class CounterOptimizer(torch.optim.Optimizer):
         # Loading a state replaces both of these, so they are lent anew each time.
         self._adamw.param_groups = [group for group in self.param_groups if not group["counter"]]
         self._adamw.state, self._adamw.found_inf = self.state, skip  # type: ignore[attr-defined]
-        self._adamw.step()
+        # Inside its wrapper, since hooks and the profiler have already seen this step.
+        type(self._adamw).step.__wrapped__(self._adamw)  # type: ignore[attr-defined]
         self._tally.add(skip, self.in_backward)
         return loss
 
@@ -123,7 +126,7 @@ class CounterOptimizer(torch.optim.Optimizer):
         for group in self.param_groups:
             gradients = [p.grad for p in group["params"] if p.grad is not None]
             if group["counter"]:  # these are large, and a plain reduction is then the faster
-                norms += [vector_norm(x, dtype=torch.float32 if x.itemsize < 4 else None) for x in gradients]
+                norms += [vector_norm(x, dtype=_NORM_DTYPES.get(x.dtype)) for x in gradients]
             elif gradients:
                 norms += torch._foreach_norm(gradients)
         marks = []  # each is zero if all is well
@@ -154,7 +157,7 @@ class CounterOptimizer(torch.optim.Optimizer):
             self._faults[gradient.device] = gradient.new_zeros((), dtype=torch.int32)
         lr = group["lr"].to(gradient.device) if isinstance(group["lr"], Tensor) else group["lr"]
         rule = Rule(lr, group["scale_lr"], group["beta"], group["eps"], group["bias_correction"])
-        update(matrix.state, gradient.detach(), rule, faults=self._faults[gradient.device], skip=skip)
+        update(matrix.state, gradient, rule, faults=self._faults[gradient.device], skip=skip)
         matrix.changed()
 
 
@@ -195,26 +198,23 @@ def _check_options(group: dict[str, Any]) -> None:
 
 
 class _Tally:
-    """Counts bad steps on the device. A GPU's are reported a step late, so that no step waits for itself."""
+    """Counts bad steps on the device. A GPU's are reported once its count has reached the host."""
 
     def __init__(self) -> None:
-        self._total: Tensor | None = None
-        self._on_its_way: tuple[Tensor, torch.cuda.Event] | None = None
+        self._counts: tuple[Tensor, Tensor] | None = None  # on the device, and its copy on the host
         self._reported = 0
 
     def count(self) -> int:
-        return 0 if self._total is None else int(self._total)
+        return 0 if self._counts is None else int(self._counts[0])
 
     def add(self, bad: Tensor, in_backward: bool) -> None:
-        self._total = bad.clone() if self._total is None else self._total.add_(bad.to(self._total.device))
-        if not self._total.is_cuda:
-            self._report(self.count(), in_backward)
-        elif not torch.cuda.is_current_stream_capturing():
-            earlier, copy = self._on_its_way, self._total.to("cpu", non_blocking=True)
-            self._on_its_way = copy, torch.cuda.current_stream(self._total.device).record_event()
-            if earlier is not None:
-                earlier[1].synchronize()
-                self._report(int(earlier[0]), in_backward)
+        if self._counts is None:
+            copy = bad.new_zeros((), device="cpu")
+            self._counts = torch.zeros_like(bad), copy.pin_memory() if bad.is_cuda else copy
+        total, copy = self._counts
+        total.add_(bad.to(total.device))
+        if not (total.is_cuda and torch.cuda.is_current_stream_capturing()):
+            self._report(int(copy.copy_(total, non_blocking=total.is_cuda)), in_backward)
 
     def _report(self, count: int, in_backward: bool) -> None:
         if count > self._reported:

@@ -32,7 +32,7 @@ def update(state: State, gradient: Tensor, rule: Rule, *, faults: Tensor, skip: 
         with on_device(gradient.device):
             update_kernel.update(state, gradient, rule, skip, faults)
     else:
-        reference.update(state, gradient, rule, skip, faults)
+        reference.update(state, gradient.detach(), rule, skip, faults)
 
 
 def expand(codes: Tensor, scale: Tensor, width: int, ticks: int, dtype: torch.dtype) -> Tensor:

@@ -42,11 +42,19 @@ class Feed:
         """The rows, and then the gradient of each input."""
         return inputs[0], upstream
 
+    def after(self, output: Tensor) -> Tensor:
+        """A linear map of the product. It shares the product's autograd node, which spares the host one."""
+        return output
+
+    def before(self, upstream: Tensor) -> Tensor:
+        """The transpose of `after`."""
+        return upstream.contiguous()
+
 
 def product(weights: Weights, feed: Feed, ends: Tensor | None, *inputs: Tensor) -> Tensor:
     """`feed(*inputs) @ weights.mT`. Of a stack, matrix `i` takes the rows up to `ends[i]`."""
     if torch.compiler.is_compiling():
-        return weights.traced_product(feed.traced(*inputs), ends)
+        return feed.after(weights.traced_product(feed.traced(*inputs), ends))
     return _Product.apply(weights, feed, ends, weights.handle, *inputs)
 
 
@@ -58,7 +66,7 @@ class _Product(torch.autograd.Function):
         ctx.save_for_backward(*inputs)
         ctx.parts = weights, weights.revision, feed, ends
         rows = feed.forward(*inputs)
-        return multiply(rows, weights.dense(rows.dtype).mT, ends)
+        return feed.after(multiply(rows, weights.dense(rows.dtype).mT, ends))
 
     @staticmethod
     @once_differentiable
@@ -66,7 +74,7 @@ class _Product(torch.autograd.Function):
         (weights, revision, feed, ends), inputs = ctx.parts, ctx.saved_tensors
         if weights.revision != revision:
             raise RuntimeError("a layer's weights changed between its forward and its backward pass")
-        upstream = upstream.contiguous()
+        upstream = feed.before(upstream)
         if any(ctx.needs_input_grad[4:]):
             rows, *gradients = feed.backward(multiply(upstream, weights.dense(upstream.dtype), ends), *inputs)
         else:

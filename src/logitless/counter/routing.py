@@ -1,7 +1,6 @@
 """Tokens sorted by expert, and what happens to them around the two grouped products."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -53,22 +52,17 @@ class Spread(Feed):
         return self.traced(*inputs), collect(upstream, self.routing)
 
 
-class Collect(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, by_row: Tensor, routing: Routing) -> Tensor:
-        ctx.routing = routing
-        return collect(by_row, routing)
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
-        return ctx.routing.spread(upstream), None
-
-
 class Activate(Feed):
     """The activation times the routing weight. Weighting here spares keeping the experts' outputs."""
 
-    def __init__(self, order: Tensor, activation: Activation, gated: bool) -> None:
-        self.order, self.activation, self.gated = order, activation, gated
+    def __init__(self, routing: Routing, activation: Activation, gated: bool) -> None:
+        self.routing, self.order, self.activation, self.gated = routing, routing.order, activation, gated
+
+    def after(self, output: Tensor) -> Tensor:
+        return collect(output, self.routing)
+
+    def before(self, upstream: Tensor) -> Tensor:
+        return self.routing.spread(upstream)
 
     def traced(self, *inputs: Tensor) -> Tensor:
         (before, weights), activation = inputs, self.activation

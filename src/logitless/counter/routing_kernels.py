@@ -1,10 +1,10 @@
 """Sorting the tokens' choices by expert, and summing each token's rows. Each is one launch."""
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
+from logitless.counter.codes import power_of_two
 from logitless.counter.reference import Routing
 from logitless.kernels.launch import kernel
 from logitless.kernels.support import on_device
@@ -75,7 +75,7 @@ def _collect(
 
 def collect(by_row: Tensor, rows: Tensor) -> Tensor:
     (tokens, top_k), width = rows.shape, by_row.shape[1]
-    by_token, step = by_row.new_empty(tokens, width), min(triton.next_power_of_2(width), 2048)
+    by_token, step = by_row.new_empty(tokens, width), min(power_of_two(width), 2048)
     with on_device(by_row.device):
         _collect[tokens, ceil_div(width, step)](
             by_row.contiguous(), rows, by_token, top_k, width, STEP=step, num_warps=max(step // 512, 1)

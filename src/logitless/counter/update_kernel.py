@@ -7,13 +7,12 @@ has twice the throughput of the integer units.
 
 from functools import cache
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from logitless.counter import codes, reference
-from logitless.counter.codes import CHUNK, State
+from logitless.counter.codes import CHUNK, State, power_of_two
 from logitless.counter.reference import Rule
 from logitless.kernels.launch import kernel
 from logitless.kernels.noise import scramble
@@ -117,7 +116,7 @@ def _row_sums(x: tl.tensor, ROWS: tl.constexpr, LANES: tl.constexpr) -> tl.tenso
 
 @kernel("skip", "has_skip", "lr_tensor", "has_lr_tensor", "rows", "ahead")
 def _update(
-    words: tl.tensor,
+    packed_codes: tl.tensor,
     scales: tl.tensor,
     moments: tl.tensor,
     steps: tl.tensor,
@@ -147,6 +146,7 @@ def _update(
 ) -> None:
     thread = tl.arange(0, ROWS * LANES)
     row, lane = (tl.program_id(0) * ROWS + thread // LANES).to(tl.int64), thread % LANES
+    words = packed_codes.to(tl.pointer_type(tl.int32))
     chunks, live = tl.cdiv(width, 16), row < rows
     own_words = words + (row * chunks + lane) * 3
 
@@ -211,7 +211,7 @@ def _update(
 def _layout(width: int) -> dict[str, int]:
     """The fewest threads that hold a row in three chunks each, and as many rows as fill a warp."""
     chunks = ceil_div(width, CHUNK)
-    lanes = min(triton.next_power_of_2(max(ceil_div(chunks, 3), min(chunks, 8))), 512)
+    lanes = min(power_of_two(max(ceil_div(chunks, 3), min(chunks, 8))), 512)
     threads = max(32, lanes)
     return {
         "ROWS": threads // lanes,
@@ -228,7 +228,7 @@ def update(state: State, gradient: Tensor, rule: Rule, skip: Tensor | None, faul
     lr = (rule.lr.float(), 1, 0.0) if isinstance(rule.lr, Tensor) else (state.scale, 0, float(rule.lr))
     skipping = (state.scale, 0) if skip is None else (skip.float(), 1)
     _update[(ceil_div(rows, shape["ROWS"]),)](
-        *(state.codes.view(torch.int32), state.scale, state.moment, state.steps, state.stream),
+        *(state.codes, state.scale, state.moment, state.steps, state.stream),
         *(gradient, faults, *skipping, *lr),
         *(rule.scale_lr / width**0.5, float(rule.beta), (1 - rule.beta) / width, float(rule.eps), rule.decay),
         *(rows, ceil_div(_AHEAD, width), width, *gradient.stride()),
