@@ -128,11 +128,10 @@ def _checked(name: str, value: Any, shape: torch.Size, device: torch.device) -> 
 
 def _number(name: str, value: Any) -> float | int:
     dtype, least, most, meaning = _LIMITS[name]
-    if not isinstance(
-        value, (float, int, numbers.Real) if dtype.is_floating_point else (int, numbers.Integral)
-    ):
+    kinds: Any = (float, int, numbers.Real) if dtype.is_floating_point else (int, numbers.Integral)
+    if not isinstance(value, kinds):
         raise TypeError(f"{name} must be {meaning}, not {value!r}")
-    number = float(value) if dtype.is_floating_point else int(value)  # type: ignore[call-overload]
+    number = float(value) if dtype.is_floating_point else int(value)
     if not least <= number <= most:
         raise ValueError(f"{name} must be {meaning}, not {value}")
     return number - 2**64 if not dtype.is_floating_point and number >= 2**63 else number
