@@ -8,6 +8,7 @@ Ends by running out of memory in a call, and checking that the model then gives 
 import argparse
 import gc
 import random
+import sys
 
 import torch
 from transformers import Qwen3Config, Qwen3ForCausalLM
@@ -73,6 +74,7 @@ def main() -> None:
                 torch.cuda.memory_reserved(),
             )
             rows.append([str(done), *(str(size >> 20) for size in mib), str(builds())])
+            print(f"{done} calls", file=sys.stderr)
             torch.cuda.reset_peak_memory_stats()
     print_table(("calls", "MiB held", "peak", "reserved", "builds"), rows)
 

@@ -65,3 +65,10 @@ def test_few_buckets_cover_every_length_with_little_waste():
     sizes = {size: bucket(size, 32) for size in range(1, 32769)}
     assert all(size <= rounded <= max(size + 31, size * 1.25) for size, rounded in sizes.items())
     assert len(set(sizes.values())) == 36
+
+
+def test_the_pools_of_dropped_graphs_are_given_back_now_and_then():
+    with mock.patch.object(graphs, "_capture"), mock.patch.object(torch.cuda, "empty_cache") as sweep:
+        for _ in range(32):
+            graphs.capture(print, graphs.capture(print, None))
+    assert sweep.call_count == 2

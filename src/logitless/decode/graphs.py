@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
+from itertools import count
 from threading import RLock
 from typing import Any, Generic, TypeVar
 
@@ -16,6 +17,8 @@ T = TypeVar("T")
 aten = torch.ops.aten
 
 RECORDING = RLock()  # one capture at a time in a process
+_POOLS_BETWEEN_SWEEPS = 16
+_new_pools = count(1)
 
 
 class CaptureError(Exception):
@@ -49,14 +52,21 @@ class Replay(Generic[T]):
 def capture(function: Callable[[], T], sibling: Replay[Any] | None) -> Replay[T]:
     """Record a function that has run before. It shares memory with `sibling`, whose result it may spoil."""
     pool = None if sibling is None else sibling.graph.pool()
+    if pool is None and next(_new_pools) % _POOLS_BETWEEN_SWEEPS == 0:
+        _sweep()  # or every graph that was ever dropped would keep its pool reserved
     for _ in range(2):
         try:
             return _capture(function, pool)
         except (torch.OutOfMemoryError, torch.AcceleratorError) as error:
             if "out of memory" not in str(error):  # streams and graphs take theirs from the driver
                 raise
-        torch.cuda.empty_cache()  # recording cannot reclaim what training has left in the allocator's cache
+        _sweep()  # recording cannot reclaim what training has left in the allocator's cache
     raise CaptureError("there is too little free memory to record a graph")
+
+
+def _sweep() -> None:
+    with RECORDING:
+        torch.cuda.empty_cache()
 
 
 def _capture(function: Callable[[], T], pool: Any) -> Replay[T]:
