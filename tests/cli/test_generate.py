@@ -101,3 +101,10 @@ def test_the_benchmarks_head_is_given_the_samples_hidden_states():
     hidden = model.model(torch.arange(16, device=DEVICE)[None]).last_hidden_state[0]
     assert torch.cosine_similarity(hidden, sample.hidden).min() > 0.999
     torch.testing.assert_close(hidden.norm(dim=1).mean(), sample.hidden.norm(dim=1).mean())
+
+
+def test_a_truncated_chat_template_is_named(tmp_path, capsys):
+    save_tiny(tmp_path)
+    (tmp_path / "chat_template.jinja").write_text(TEMPLATE[:30])
+    assert main(["generate", str(tmp_path), "hi"]) == 2
+    assert "the chat template of" in capsys.readouterr().err

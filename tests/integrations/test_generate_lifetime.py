@@ -278,6 +278,7 @@ def test_float32_weights_are_cast_as_stock_casts_them(source, request):
     generate(patched)
     if source == "accelerate":
         accelerate = pytest.importorskip("accelerate")
+        accelerate.state.AcceleratorState._reset_state(True)  # an earlier test's Trainer leaves one
         request.addfinalizer(lambda: accelerate.state.AcceleratorState._reset_state(True))
         accelerator = accelerate.Accelerator(mixed_precision="bf16")
         stock, patched = accelerator.prepare(stock, patched)

@@ -1,6 +1,7 @@
 """TRL's own trainers run a patched model on our engines, and log what they log without the patch."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -88,6 +89,15 @@ def make_trainer(name, model, folder, bf16=False, **arguments):
     )
 
 
+def stock_draws():
+    """Our `generate` has another random stream, and so would give GRPO other completions."""
+
+    def stock(model, kept, report, args, kwargs):
+        return type(model).generate(model, *args, **kwargs)
+
+    return mock.patch("logitless.integrations.decoding.route.generate", stock)
+
+
 def metrics(trainer):
     trainer.train()
     return {
@@ -127,7 +137,7 @@ def test_trainers_log_the_same_metrics(tmp_path, stock_calls, name, when, adapte
         logitless.patch(model)
     trainer = trainer_for(model)
     report = logitless.patch(trainer.model)
-    with record_engines() as engines:
+    with record_engines() as engines, stock_draws():
         actual = metrics(trainer)
 
     assert {(2, "loss"), (2, "grad_norm"), (2, "entropy")} <= set(expected)
@@ -283,3 +293,11 @@ model(**batch(), fused_lm_head=True)
 print(report)
 """
     assert "TRL: taken over" in run_python("-c", code)
+
+
+def test_grpo_draws_its_completions_with_our_generate(tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(save_tiny(tmp_path / "model"))
+    report = logitless.patch(model)
+    logged = metrics(make_trainer("GRPO", model, tmp_path, False))
+    assert report.generations.total() == 2 and not report.stock_generations, report
+    assert logged[2, "completions/mean_length"] > 0 and logged[2, "grad_norm"] >= 0

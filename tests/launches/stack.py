@@ -20,10 +20,14 @@ def launch():
     stack = selftest.random_stack(cpu, dtype, width=1024, inner=1024, heads=(4, 1, 256), loaded=True)
     x = torch.zeros(16, 1024, dtype=dtype)
     overlap = tiles.tiles_for(cpu).copy_engine
-    shared = tiles.attention_tile(cpu, 1, 4, 256, 128, 1)._replace(parts=2)
+    # Uncached, as the same device stands for each architecture in turn.
+    product_tile, attention_tile = tiles.product_tile.__wrapped__, tiles.attention_tile.__wrapped__
+    shared = attention_tile(cpu, 1, 4, 256, 128, 1)._replace(parts=2)
     with (
         rehearsing(),
-        mock.patch.multiple(tiles, overlaps=lambda _: overlap, attention_tile=lambda *_: shared),
+        mock.patch.multiple(
+            tiles, overlaps=lambda _: overlap, attention_tile=lambda *_: shared, product_tile=product_tile
+        ),
     ):
         fused.run(stack, x[None], [Cache(*torch.zeros(2, 1, 1, 128, 256, dtype=dtype))], lengths)
         rowwise.gated(x, x, "silu")

@@ -107,13 +107,18 @@ def _options(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _prompt_ids(tokenizer: Any, args: argparse.Namespace) -> list[int]:
+    from jinja2 import TemplateError
+
     try:
         args.prompt.encode()
     except UnicodeEncodeError as error:
         raise ValueError("the prompt is not valid UTF-8") from error
     if tokenizer.chat_template and not args.raw:
         message = {"role": "user", "content": args.prompt}
-        return tokenizer.apply_chat_template([message], add_generation_prompt=True)["input_ids"]
+        try:
+            return tokenizer.apply_chat_template([message], add_generation_prompt=True)["input_ids"]
+        except TemplateError as error:
+            raise ValueError(f"the chat template of {args.model} fails ({error}); --raw skips it") from error
     if not (ids := tokenizer(args.prompt, verbose=False)["input_ids"]):
         raise ValueError("the prompt is empty")
     return ids

@@ -23,7 +23,7 @@ _WRAPPERS = {"accelerate", "liger_kernel", "logitless", "torch", "trl"}
 def class_obstacle(model: Any) -> str | None:
     """Why no `generate` call of this class can come to us."""
     if not isinstance(model, GenerationMixin) or model.get_output_embeddings() is None:
-        return "the model does not generate text"
+        return "the model does not generate text a token at a time"
     if model.config.is_encoder_decoder:
         return "the model is an encoder-decoder"
     return _overridden(model, "generate", "_sample", "_prefill")
