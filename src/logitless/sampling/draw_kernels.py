@@ -65,7 +65,7 @@ def _survey(
     tl.store(tops + row * tiles + tile, tile_tops, tile < tiles)
     if parts is not None:
         top = tl.max(tile_tops)
-        scaled = tl.reshape(x - tl.where(top == NOTHING, 0.0, top), (1, _PART * TILE), can_reorder=True)
+        scaled = tl.reshape(x - tl.where(top == NOTHING, 0.0, top), (1, _PART * TILE))
         scaled *= coldness_of(settings, row)
         masses, own = tl.exp(scaled), parts + tl.program_id(0).to(tl.int64) * 3 + tl.arange(0, 1)
         total = tl.sum(masses, 1)
