@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from logitless.counter.codes import power_of_two
 from logitless.kernels.launch import kernel
 from logitless.kernels.support import on_device
+from logitless.kernels.tiles import power_of_two
 
 
 @triton.jit

@@ -63,11 +63,6 @@ def row_blocks(count: int, width: int) -> Iterator[slice]:
     return (slice(start, start + height) for start in range(0, count, height))
 
 
-def power_of_two(least: int) -> int:
-    """Triton's own takes several microseconds."""
-    return 1 << (least - 1).bit_length()
-
-
 def row_bytes(width: int) -> int:
     return ceil_div(width, CHUNK) * CHUNK * 3 // 4
 

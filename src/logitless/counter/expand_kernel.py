@@ -3,9 +3,8 @@
 import triton.language as tl
 from torch import Tensor
 
-from logitless.counter.codes import power_of_two
 from logitless.kernels.launch import kernel
-from logitless.kernels.tiles import ceil_div
+from logitless.kernels.tiles import ceil_div, power_of_two
 
 
 @kernel("rows")

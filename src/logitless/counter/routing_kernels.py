@@ -4,11 +4,10 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from logitless.counter.codes import power_of_two
 from logitless.counter.reference import Routing
 from logitless.kernels.launch import kernel
 from logitless.kernels.support import on_device
-from logitless.kernels.tiles import ceil_div
+from logitless.kernels.tiles import ceil_div, power_of_two
 
 
 @kernel("count", "top_k")

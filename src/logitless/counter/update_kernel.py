@@ -12,11 +12,11 @@ import triton.language as tl
 from torch import Tensor
 
 from logitless.counter import codes, reference
-from logitless.counter.codes import CHUNK, State, power_of_two
+from logitless.counter.codes import CHUNK, State
 from logitless.counter.reference import Rule
 from logitless.kernels.launch import kernel
 from logitless.kernels.noise import scramble
-from logitless.kernels.tiles import ceil_div, tiles_for
+from logitless.kernels.tiles import ceil_div, power_of_two, tiles_for
 
 _MULTIPLIER = tl.constexpr(reference.MULTIPLIER)
 _MIN_SCALE, _MAX_SCALE = tl.constexpr(codes.MIN_SCALE), tl.constexpr(codes.MAX_SCALE)

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from logitless.kernels.support import on_device
+
 T = TypeVar("T")
 aten = torch.ops.aten
 
@@ -32,7 +34,7 @@ def decoding_mode(device: torch.device) -> Iterator[None]:
         torch.inference_mode(False),
         torch.no_grad(),
         torch.autocast(device.type, enabled=False),
-        torch.cuda.device(device if device.type == "cuda" else -1),
+        on_device(device),
     ):
         yield
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from logitless.dflash.choice_reference import Candidates, Drafts
 from logitless.dflash.layers import Selector
 from logitless.kernels.launch import kernel
-from logitless.kernels.tiles import ceil_div
+from logitless.kernels.tiles import ceil_div, power_of_two
 
 _CHUNK, _CHUNKS_A_PROGRAM = 128, 32
 _ABSENT = tl.constexpr(-(2**31))  # below the key of minus infinity
@@ -123,13 +123,13 @@ def _walk(
 
 def best_candidates(products: Tensor, bias: Tensor | None, count: int) -> Candidates:
     (rows, vocab), stride = products.shape, products.stride(0)
-    chunks, padded = ceil_div(vocab, _CHUNK), triton.next_power_of_2(count)
+    chunks, padded = ceil_div(vocab, _CHUNK), power_of_two(count)
     maxima = products.new_empty(rows, chunks, dtype=torch.int32)
     best = Candidates(*(products.new_empty(rows, count, dtype=kind) for kind in (torch.int64, torch.float32)))
     _chunk_maxima[rows, ceil_div(chunks, _CHUNKS_A_PROGRAM)](
         products, bias, maxima, vocab, stride, chunks, CHUNK=_CHUNK, CHUNKS=_CHUNKS_A_PROGRAM
     )
-    sizes = {"CHUNK": _CHUNK, "CHUNKS": max(padded, triton.next_power_of_2(chunks)), "COUNT": padded}
+    sizes = {"CHUNK": _CHUNK, "CHUNKS": max(padded, power_of_two(chunks)), "COUNT": padded}
     _best_of_chunks[(rows,)](products, bias, maxima, *best, vocab, stride, chunks, count, **sizes)
     return best
 
@@ -149,7 +149,7 @@ def walk(
         count,
         rank,
         anchors.stride(0),
-        COUNT=triton.next_power_of_2(count),
-        RANK=triton.next_power_of_2(rank),
+        COUNT=power_of_two(count),
+        RANK=power_of_two(rank),
     )
     return drafts

@@ -12,7 +12,7 @@ from logitless.dflash import choice_reference
 from logitless.dflash.layers import Selector
 from logitless.kernels.support import unsupported
 from logitless.verify.rule import compare
-from logitless.verify.selftest import Results, Test, first_use
+from logitless.verify.selftest import Check, Results, first_use, rehearsed
 
 _PATH = "draft choice"
 _MOST_CANDIDATES, _LARGEST_RANK, _LARGEST_VOCAB = 64, 512, 2**20  # what one program holds
@@ -43,7 +43,6 @@ def choice_path(variant: Variant) -> ModuleType:
 
 def self_test(_: str, variant: Variant) -> Results:
     from logitless.dflash import choice_kernels
-    from logitless.kernels.launch import rehearsing
 
     device, dtype, vocab, count, rank, bias_dtype = variant
     generator = torch.Generator(device).manual_seed(0)
@@ -70,17 +69,14 @@ def self_test(_: str, variant: Variant) -> Results:
                 found |= {f"{name} drafts": walked.tokens, f"{name} scores": walked.scores}
         return found
 
-    with torch.cuda.device(device if device.type == "cuda" else -1):
-        with rehearsing():
-            outcome(choice_kernels)
-        ours, truth = outcome(choice_kernels), outcome(choice_reference)
+    ours, truth = rehearsed(partial(outcome, choice_kernels), device), outcome(choice_reference)
     return {
         name: compare(ours[name].double(), true, true, limit=1e-5 if true.is_floating_point() else 1e-12)
         for name, true in truth.items()
     }
 
 
-def checks(device: torch.device) -> Iterator[tuple[str, str, torch.dtype, str, Test]]:
+def checks(device: torch.device) -> Iterator[Check]:
     for options, count, rank in (("-", 1, None), ("selector", 16, 256)):
         variant = Variant(device, torch.bfloat16, 50257, count, rank)
         yield "dflash.Chooser", "triton", variant.dtype, options, partial(self_test, _PATH, variant)

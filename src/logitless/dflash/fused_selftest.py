@@ -14,7 +14,7 @@ from logitless.dflash.context import Context, PortableContext
 from logitless.dflash.drafter import Drafter
 from logitless.kernels.support import unsupported
 from logitless.verify.rule import compare
-from logitless.verify.selftest import Check, Results, first_use
+from logitless.verify.selftest import Check, Results, first_use, rehearsed
 
 _VOCAB, _CONTEXT, _FEW_ROWS = 64, 80, 15
 
@@ -51,7 +51,6 @@ def obstacle(drafter: Drafter) -> str | None:
 @torch.no_grad()
 def self_test(path: str, variant: Variant) -> Results:
     from logitless.dflash.fused import FusedContext
-    from logitless.kernels.launch import rehearsing
 
     device, config, bits = variant
     generator = torch.Generator(device).manual_seed(0)
@@ -76,9 +75,7 @@ def self_test(path: str, variant: Variant) -> Results:
         rows = context.block(start + 1, start + _CONTEXT - 3)
         return {"block": rows.cpu(), "keys": context.keys[0].cpu(), "values": context.values[0].cpu()}
 
-    with rehearsing():
-        drafted(FusedContext(drafter, embedding, 1, _CONTEXT))
-    result = drafted(FusedContext(drafter, embedding, 1, _CONTEXT))
+    result = rehearsed(lambda: drafted(FusedContext(drafter, embedding, 1, _CONTEXT)), device)
     stock, truth = (
         drafted(PortableContext(drafter.converted(device, dtype), embedding, 1, _CONTEXT))
         for dtype in (torch.bfloat16, torch.float32)

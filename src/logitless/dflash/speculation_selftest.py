@@ -9,9 +9,9 @@ from torch import Tensor
 
 from logitless.decode.engine import STATUS, STOPPED
 from logitless.dflash import speculation_reference
-from logitless.kernels.support import on_device, unsupported
+from logitless.kernels.support import unsupported
 from logitless.verify.rule import compare
-from logitless.verify.selftest import Check, Results, first_use
+from logitless.verify.selftest import Check, Results, first_use, rehearsed
 
 _PATH = "speculation"
 _BATCH, _ROWS, _VOCAB = 48, 6, 1000
@@ -28,7 +28,6 @@ def round_path(device: torch.device) -> ModuleType:
 
 def self_test(_: str, device: torch.device) -> Results:
     from logitless.dflash import speculation_kernels
-    from logitless.kernels.launch import rehearsing
 
     generator = torch.Generator("cpu").manual_seed(0)
 
@@ -54,10 +53,7 @@ def self_test(_: str, device: torch.device) -> Results:
             "state after a step": stepped,
         }
 
-    with on_device(device):
-        with rehearsing():
-            outcome(speculation_kernels)
-        ours, truth = outcome(speculation_kernels), outcome(speculation_reference)
+    ours, truth = rehearsed(partial(outcome, speculation_kernels), device), outcome(speculation_reference)
     return {
         name: compare(ours[name].double(), true, true, limit=1e-4 if true.is_floating_point() else 1e-12)
         for name, true in truth.items()

@@ -89,6 +89,11 @@ def ceil_div(count: int, unit: int) -> int:
     return -(-count // unit)
 
 
+def power_of_two(least: int) -> int:
+    """Triton's own takes several microseconds."""
+    return 1 << (least - 1).bit_length()
+
+
 def round_up(count: int, unit: int) -> int:
     return ceil_div(count, unit) * unit
 

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from logitless.head import DTYPES, Head
-from logitless.kernels.support import unsupported
+from logitless.kernels.support import on_device, unsupported
 from logitless.loss import dense, portable, reference, teacher_blocks
 from logitless.loss.blocks import Blocks
 from logitless.loss.job import ARGMAX, ENTROPY, LOGIT_SUM, LSE, NLL, Asked, Gradients, Job, Needs, Tokens
 from logitless.loss.objective import Statistics
 from logitless.verify.rule import SCREENED_GRADIENT_ERROR, Comparison, compare
-from logitless.verify.selftest import Check, first_use
+from logitless.verify.selftest import Check, first_use, rehearsed
 
 _TOKENS, _DIM, _VOCAB, _RANK = 170, 144, 1400, 16
 
@@ -101,7 +101,7 @@ def self_test(engine: str, variant: Variant) -> dict[str, Comparison]:
     upstream = [weights.to(device), None, None, weights.to(device)]
 
     comparisons = {}
-    with torch.cuda.device(device if device.type == "cuda" else -1):
+    with on_device(device):
         for route, (stats, gradients) in _outcomes(engine, job, upstream).items():
             if not isinstance(gradients, Gradients):
                 raise RuntimeError("the guard rejected sound inputs")
@@ -184,12 +184,7 @@ def _outcomes(engine: str, job: Job, upstream: list[Tensor | None]) -> dict[str,
         passes = {name: route() for name, route in routes.items()}
         return {name: (stats, backward(job, upstream)) for name, (stats, backward) in passes.items()}
 
-    if engine != "portable":
-        from logitless.kernels.launch import rehearsing
-
-        with rehearsing():
-            run()
-    return run()
+    return run() if engine == "portable" else rehearsed(run, job.device)
 
 
 def _job(variant: Variant, device: torch.device) -> Job:

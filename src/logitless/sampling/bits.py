@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from logitless.head import Head
+from logitless.kernels.tiles import power_of_two
 from logitless.sampling import layout
 from logitless.sampling.selftest import weight_obstacle
 
@@ -36,7 +37,7 @@ def cheapest_bits(head: Head, like: Tensor, rows: int) -> int:
     gaps = products.topk(min(_USUAL_TOP_K, head.vocab)).values[:, -1:] - products[:, ::stride]
     norms = ((tried - hidden_centre) * hidden_gain).norm(dim=1)[:, None]
     gaps /= norms * ((head.weight[::stride] - centre) * gain).norm(dim=1)
-    together = 1 << (min(rows, _TRIED_ROWS) - 1).bit_length()
+    together = power_of_two(min(rows, _TRIED_ROWS))
     nearest = gaps.view(together, _TRIED_ROWS // together, -1).amin(0)
     nearest -= _MANY_ROWS_RADIUS * (rows > _MANY_ROWS)
     overhead = (_LAUNCH_BYTES + _CELL_BYTES * together * head.vocab) / head.weight.nbytes

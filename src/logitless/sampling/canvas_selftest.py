@@ -10,9 +10,8 @@ from torch import Tensor
 from logitless.kernels.support import unsupported
 from logitless.sampling import canvas_reference
 from logitless.sampling.options import Options
-from logitless.sampling.selftest import rehearsed
 from logitless.verify.rule import agreement
-from logitless.verify.selftest import Check, Results, first_use
+from logitless.verify.selftest import Check, Results, first_use, rehearsed
 
 _PATH = "canvas"
 

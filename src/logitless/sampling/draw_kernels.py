@@ -9,7 +9,7 @@ from torch import Tensor
 
 from logitless.kernels.launch import kernel
 from logitless.kernels.softmax import LOWEST, NOTHING, entropy_share, part_entropy
-from logitless.kernels.tiles import ceil_div, tiles_for
+from logitless.kernels.tiles import ceil_div, power_of_two, tiles_for
 from logitless.sampling.gumbel_kernels import TILE, noise_bound
 from logitless.sampling.options import Options, Sampled
 from logitless.sampling.search import (
@@ -189,7 +189,7 @@ def _finish(
 
 def table_size(tiles: int) -> int:
     """One build serves every vocabulary up to 262,144."""
-    return max(2048, 1 << (tiles - 1).bit_length())
+    return max(2048, power_of_two(tiles))
 
 
 def survey(logits: Tensor, settings: Tensor, masses: bool) -> tuple[Tensor, Tensor | None]:

@@ -1,6 +1,6 @@
 """The gates in front of the sampling kernels."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple, TypeVar
 
@@ -13,7 +13,7 @@ from logitless.sampling import layout, portable, reference
 from logitless.sampling.options import Options, Sampled
 from logitless.sampling.penalties import Penalties
 from logitless.verify.rule import agreement, compare
-from logitless.verify.selftest import Check, Results, first_use
+from logitless.verify.selftest import Check, Results, first_use, rehearsed
 
 MOST_ENTRIES = 2**21  # a row's table of tiles must fit one program
 _VOCAB, _DIM = 2000, 320
@@ -120,15 +120,6 @@ def problem(variant: Variant) -> tuple[Head, Tensor, Options]:
 def moved(fields: _T, device: torch.device) -> _T:
     """A named tuple with its tensors on `device`."""
     return fields._make(x.to(device) if isinstance(x, Tensor) else x for x in fields)  # type: ignore[attr-defined]
-
-
-def rehearsed(run: Callable[[], _T], device: torch.device) -> _T:
-    from logitless.kernels.launch import rehearsing
-
-    with on_device(device):
-        with rehearsing():
-            run()
-        return run()
 
 
 def _judged(result: Sampled, logits: Tensor, options: Options) -> Results:

@@ -5,15 +5,18 @@ import warnings
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
+from logitless.kernels.support import on_device
 from logitless.verify.rule import Comparison
 
 Results = dict[str, Comparison]
 Test = Callable[[], Results]
 Check = tuple[str, str, torch.dtype, str, Test]  # op, path, dtype, options and test, for `logitless check`
+
+_T = TypeVar("_T")
 
 _obstacles: dict[Hashable, str | None] = {}
 _warned: set[str] = set()
@@ -32,6 +35,16 @@ def run_isolated(test: Test) -> Results:
 
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(run).result()
+
+
+def rehearsed(run: Callable[[], _T], device: torch.device) -> _T:
+    """Call `run` on this device, once its kernels have compiled side by side."""
+    from logitless.kernels.launch import rehearsing
+
+    with on_device(device):
+        with rehearsing():
+            run()
+        return run()
 
 
 def first_use(

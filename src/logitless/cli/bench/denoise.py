@@ -1,7 +1,6 @@
 """Time the denoising step beside its floors and its peers."""
 
 import argparse
-import json
 import math
 from typing import Any
 
@@ -9,7 +8,7 @@ import torch
 
 from logitless.cli.bench.options import add_head, add_timing, chosen_heads
 from logitless.cli.options import chosen_device
-from logitless.cli.output import environment, print_environment, print_table
+from logitless.cli.output import print_environment, print_json, print_table
 
 _SOURCES = ("hidden", "logits", "generate")
 _PEERS = ("transformers", "compile")
@@ -67,12 +66,7 @@ def _bench(args: argparse.Namespace) -> int:
                 print(f"\n{'x'.join(map(str, sizes))}, {args.dtype}, {inputs} head, {what}")
                 _print_rows(rows)
     if args.json:
-        settings = {"dtype": args.dtype, "softcap": args.softcap}
-        print(
-            json.dumps(
-                {"environment": environment(device), "settings": settings, "results": results}, indent=1
-            )
-        )
+        print_json(device, {"dtype": args.dtype, "softcap": args.softcap}, results)
     return 0
 
 

@@ -9,7 +9,7 @@ from logitless.decode.stack.layers import Attention, Cache
 from logitless.decode.stack.overlap import start_next, wait_for_inputs
 from logitless.decode.stack.rowwise import inverse_rms
 from logitless.kernels.launch import kernel
-from logitless.kernels.tiles import ceil_div
+from logitless.kernels.tiles import ceil_div, power_of_two
 
 WRITTEN = tl.constexpr(16)  # positions written at a time
 
@@ -125,7 +125,7 @@ def head_constants(attention: Attention, cache: Cache) -> dict[str, int]:
     return {
         "HEADS": heads,
         "WIDTH": width,
-        "BLOCK": max(16, tiles.power_of_two(width)),
+        "BLOCK": max(16, power_of_two(width)),
         "PAIRS": 0 if attention.rotation is None else attention.rotation.shape[2],
         "OVERLAP": tiles.overlaps(cache.keys.device),
     }

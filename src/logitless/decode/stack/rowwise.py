@@ -10,7 +10,7 @@ from logitless.decode.stack.layers import Norm
 from logitless.decode.stack.overlap import start_next, wait_for_inputs
 from logitless.decode.stack.product import activated
 from logitless.kernels.launch import kernel
-from logitless.kernels.tiles import ceil_div
+from logitless.kernels.tiles import ceil_div, power_of_two
 
 _GATES = 1024
 
@@ -100,7 +100,7 @@ class Stream:
         if fresh:
             self._state = torch.empty(rows, width, dtype=torch.float32, device=device)
         out = torch.empty(rows, width, dtype=self._dtype, device=device)
-        block, overlap = tiles.power_of_two(width), tiles.overlaps(device)
+        block, overlap = power_of_two(width), tiles.overlaps(device)
         add_and_normalize[(rows,)](
             self._state,
             parts,

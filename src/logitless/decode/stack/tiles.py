@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from logitless.kernels.tiles import ceil_div, tiles_for
+from logitless.kernels.tiles import ceil_div, power_of_two, tiles_for
 
 MOST_ROWS = 32  # beyond, cuBLAS multiplies dense matrices faster
 MOST_PARTS = 32  # programs that may share one query's keys
@@ -38,10 +38,6 @@ class AttentionTile(NamedTuple):
     handover: int
     queries: int = 16
     stages: int = 3
-
-
-def power_of_two(count: int) -> int:
-    return 1 << (count - 1).bit_length()
 
 
 def overlaps(device: torch.device) -> bool:

@@ -8,9 +8,9 @@ import torch
 from logitless.head import DTYPES, Head
 from logitless.sampling.denoising import portable
 from logitless.sampling.denoising.result import Denoised
-from logitless.sampling.selftest import Variant, moved, packed_copy, problem, rehearsed, weight_obstacle
+from logitless.sampling.selftest import Variant, moved, packed_copy, problem, weight_obstacle
 from logitless.verify.rule import agreement, compare
-from logitless.verify.selftest import Check, Results, first_use
+from logitless.verify.selftest import Check, Results, first_use, rehearsed
 
 _ROWS = 136
 
