@@ -54,15 +54,18 @@ def gated_kernels(monkeypatch):
 def kernels(gated_kernels, monkeypatch):
     """The same, except that the interpreter is spared the self-tests, which have tests of their own."""
     if not GPU:
-        for area in ("loss", "sampling", "sampling.denoising"):
+        for area in ("loss", "sampling", "sampling.denoising", "counter"):
             monkeypatch.setattr(f"logitless.{area}.selftest.first_use", lambda *_: None)
 
 
-@pytest.fixture(params=["portable", "dense", "screened"])
-def engine(request, monkeypatch):
-    """The name of an engine that is ready to serve."""
+def ready(request, monkeypatch):
+    """The fixture's parameter, once what it names is ready to serve."""
     if request.param == "portable":
         monkeypatch.setenv("LOGITLESS", "0")
     else:
         request.getfixturevalue("kernels")
     return request.param
+
+
+engine = pytest.fixture(ready, name="engine", params=["portable", "dense", "screened"])
+path = pytest.fixture(ready, name="path", params=["portable", "triton"])

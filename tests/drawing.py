@@ -19,14 +19,10 @@ FILTERS = {
 each_filter = pytest.mark.parametrize("filters", FILTERS.values(), ids=FILTERS)
 
 
-@pytest.fixture(params=["portable", "triton"])
-def path(request, monkeypatch):
-    if request.param == "portable":
-        monkeypatch.setenv("LOGITLESS", "0")
-    else:
-        request.getfixturevalue("kernels")
+@pytest.fixture
+def path(path):
     with poisoned_buffers():
-        yield request.param
+        yield path
 
 
 def normal(*shape, seed=0, dtype=torch.float32, spread=1.0):

@@ -7,9 +7,9 @@ from functools import partial
 import pytest
 import torch
 from counter.models import DIM, Net, loss_of, optimizer_for, snapshot, train
-from integrations.launching import TESTS, torchrun
+from integrations.launching import torchrun
 from judging import assert_same_bits
-from machine import DEVICE
+from machine import DEVICE, TESTS
 from problems import normal
 from torch.utils.checkpoint import checkpoint
 

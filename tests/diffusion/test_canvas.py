@@ -9,15 +9,6 @@ from machine import DEVICE
 from logitless.sampling import canvas, canvas_selftest, row_seeds, sample
 
 
-@pytest.fixture(params=["portable", "triton"])
-def path(request, monkeypatch):
-    if request.param == "portable":
-        monkeypatch.setenv("LOGITLESS", "0")
-    else:
-        request.getfixturevalue("gated_kernels")
-        assert canvas_selftest.canvas_path(torch.ones(1, device=DEVICE)).__name__.endswith("kernels")
-
-
 def whole(high, *shape, seed=0):
     return torch.randint(high, shape, generator=torch.Generator().manual_seed(seed)).to(DEVICE)
 
@@ -157,6 +148,10 @@ def test_in_a_graph(path):
         graph.replay()
         assert_equal(found, step(*eager))
         ours[3].add_(1), eager[3].add_(1)
+
+
+def test_the_kernels_serve_once_they_pass_their_self_test(gated_kernels):
+    assert canvas_selftest.canvas_path(torch.ones(1, device=DEVICE)).__name__.endswith("kernels")
 
 
 @pytest.mark.parametrize("name", ["accept", "renoise", "should_stop"])

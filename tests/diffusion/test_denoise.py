@@ -13,19 +13,16 @@ from logitless.sampling.denoising import portable
 BF16 = torch.bfloat16
 
 
-@pytest.fixture(params=["portable", "dense", "screened"])
-def route(request, monkeypatch):
+@pytest.fixture
+def route(engine, monkeypatch):
     """A `denoise` of plain tensors that takes this route, in slices of four tiles."""
-    if request.param == "portable":
-        monkeypatch.setenv("LOGITLESS", "0")
-    else:
-        request.getfixturevalue("kernels")
+    if engine != "portable":
         monkeypatch.setattr("logitless.sampling.denoising.engine.SLICE", 512)
 
     def run(hidden, weight, bits=8, bias=None, logit_scale=1.0, softcap=None, **options):
         head = {"bias": bias, "logit_scale": logit_scale, "softcap": softcap}
         with poisoned_buffers():
-            if request.param == "screened":
+            if engine == "screened":
                 return denoise(hidden, PackedHead(weight, bits=bits, **head), method="screened", **options)
             return denoise(hidden, weight, **head, **options)
 

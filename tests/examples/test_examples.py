@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
-from integrations.launching import run_python, torchrun
+from integrations.launching import run_on_cpu, torchrun
 from integrations.tiny_models import save_tiny
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -23,18 +23,18 @@ def assert_fused(printed, calls):
 
 
 def test_lora_trainer(model):
-    assert_fused(run_python(EXAMPLES / "lora_trainer.py", "--model", model, "--steps", 2), 2)
+    assert_fused(run_on_cpu(EXAMPLES / "lora_trainer.py", "--model", model, "--steps", 2), 2)
 
 
 def test_grpo(model):
     pytest.importorskip("trl")
-    printed = run_python(EXAMPLES / "grpo.py", "--model", model, "--steps", 2)
+    printed = run_on_cpu(EXAMPLES / "grpo.py", "--model", model, "--steps", 2)
     assert "TRL: taken over" in printed
     assert_fused(printed, 2)
 
 
 def test_distillation(model):
-    printed = run_python(EXAMPLES / "distillation.py", "--model", model)
+    printed = run_on_cpu(EXAMPLES / "distillation.py", "--model", model)
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", printed)]
     assert len(losses) == 10 and 0 < losses[-1] < losses[0]
 

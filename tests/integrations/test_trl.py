@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 from accelerate.state import AcceleratorState
-from integrations.launching import run_python
+from integrations.launching import run_on_cpu
 from integrations.tiny_models import batch, character_tokenizer, gradients, save_tiny, tiny, twins
 from peft import LoraConfig
 from torch.distributed.fsdp import fully_shard
@@ -292,7 +292,7 @@ add_fused_lm_head(model)
 model(**batch(), fused_lm_head=True)
 print(report)
 """
-    assert "TRL: taken over" in run_python("-c", code)
+    assert "TRL: taken over" in run_on_cpu("-c", code)
 
 
 def test_grpo_draws_its_completions_with_our_generate(tmp_path):
