@@ -150,7 +150,7 @@ def test_the_last_learned_position_fills_the_cache():
 def test_the_cache_grows(monkeypatch):
     model = decoding()
     expected = tokens_of(decode(Decoder(model), steps=20))
-    monkeypatch.setattr(engine, "capacity_for", lambda slots, batch: slots)
+    monkeypatch.setattr(engine.Engine, "_capacity_for", lambda self, slots: slots)
     monkeypatch.setattr(engine, "_RESERVED_TOKENS", 2)
     decoder = Decoder(model)
     assert tokens_of(decode(decoder, steps=20)) == expected
@@ -247,7 +247,7 @@ def test_the_body_reads_several_rows_at_each_sequences_own_length_and_taps_layer
     model.set_attn_implementation(attention)
     tokens = prompts([12, 12])["input_ids"]
     states = model(tokens, output_hidden_states=True).hidden_states
-    body = ModuleBody(model, learn_layout(model), 2, 32, taps=[1, 0])
+    body = ModuleBody(model, learn_layout(model), taps=[1, 0]).sized(2, 32)
     lengths = torch.tensor([8, 2], device=DEVICE)
     first = body.prefill(tokens[:, :8], lengths)
     body.extend(torch.full((2, 6), 9, device=DEVICE), lengths)  # dropped, as rejected drafts are

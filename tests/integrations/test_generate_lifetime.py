@@ -6,6 +6,7 @@ import pickle
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -63,6 +64,26 @@ def test_new_prompt_lengths_and_stop_ids_reuse_the_cache_and_the_graph():
     for length in (3, 17, 40, 33, 41):
         assert_same_text(stock, patched, prompts([length, 2, 9]), eos_token_id=length)
     assert kept_engine(patched) is engine and (engine.body, engine._graphs) == held
+
+
+def test_other_batch_sizes_reuse_the_engine():
+    stock, patched, report = pair()
+    generate(patched)
+    engine = kept_engine(patched)
+    for lengths, tokens in (([4], 1), ([7, 2, 3, 9], 2), ([150, 3], 9), ([4], 9)):
+        assert_same_text(stock, patched, prompts(lengths), max_new_tokens=tokens, repetition_penalty=1.3)
+    assert kept_engine(patched) is engine
+    assert_served(report, 5)
+
+
+def test_the_layers_run_as_often_as_stocks_for_a_short_text():
+    _, patched, _ = pair(eos_token_id=None)
+    generate(patched, prompts([3]))
+    layer = type(patched.model.layers[0])
+    for lengths, tokens in (([3, 3], 1), ([3], 4)):
+        with mock.patch.object(layer, "forward", autospec=True, side_effect=layer.forward) as forward:
+            generate(patched, prompts(lengths), max_new_tokens=tokens)
+        assert forward.call_count == tokens * len(patched.model.layers)  # recording would add a pass
 
 
 RELEASES = {
@@ -141,7 +162,7 @@ def test_running_out_of_memory_at_the_start_runs_stock(monkeypatch):
     def fail(*args, **kwargs):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(plan, "accelerated", fail)
+    monkeypatch.setattr(plan.Fusion, "accelerated", fail)
     assert_same_text(stock, patched)
     assert ["memory" in why for why in report.stock_generations.elements()] == [True]
 

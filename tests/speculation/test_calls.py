@@ -38,8 +38,8 @@ def test_a_larger_batch_verifies_less_of_each_block(version, monkeypatch):
     lengths = []
     for batch in (1, 12, 50):
         inputs, report.rounds, report.round_tokens = prompts([3] * batch), 0, 0
-        expected = oracle.learn(generate(stock, inputs, max_new_tokens=24, **ENDLESS), inputs)
-        assert generate(patched, inputs, max_new_tokens=24, **ENDLESS).tolist() == expected.tolist()
+        expected = oracle.learn(generate(stock, inputs, max_new_tokens=25, **ENDLESS), inputs)
+        assert generate(patched, inputs, max_new_tokens=25, **ENDLESS).tolist() == expected.tolist()
         lengths.append(report.acceptance_length)
     assert lengths == [12, 8, 4]
 
@@ -211,7 +211,7 @@ def test_the_drafters_memory_goes_with_the_decoders(release):
 @pytest.mark.parametrize("version", [{}, SECOND], ids=["dflash", "dflash2"])
 def test_the_context_is_the_drafters_own_reading_of_the_text_as_the_cache_grows(version, oracle, monkeypatch):
     monkeypatch.setattr("logitless.decode.engine._RESERVED_TOKENS", 8)
-    monkeypatch.setattr("logitless.decode.engine.capacity_for", lambda slots, batch: slots)
+    monkeypatch.setattr("logitless.decode.engine.Engine._capacity_for", lambda self, slots: slots)
     stock, patched, _ = trio(drafter=version)
     inputs = prompts((5, 2))
     text = oracle.learn(generate(stock, inputs, max_new_tokens=40, **ENDLESS), inputs, wrong=0.3)

@@ -46,24 +46,24 @@ def test_refused_drafts_leave_no_trace(family, oracle):
     assert 1.5 < report.acceptance_length < BLOCK
 
 
-@pytest.mark.parametrize("budget", [1, 3, 4, 5, 16])
+@pytest.mark.parametrize("budget", [1, 3, 5, 6, 17])
 def test_a_perfect_drafter_gives_a_block_a_round_up_to_the_limit(budget, oracle):
     stock, patched, report = trio("gpt2")
     longer = oracle.learn(generate(stock, max_new_tokens=20, **ENDLESS))
     assert generate(patched, max_new_tokens=budget, **ENDLESS).tolist() == longer[:, : 11 + budget].tolist()
-    assert (report.rounds, report.round_tokens) == (3 * math.ceil(budget / BLOCK), 3 * budget)
+    assert (report.rounds, report.round_tokens) == (3 * math.ceil((budget - 1) / BLOCK), 3 * (budget - 1))
 
 
 def test_a_stop_token_in_the_middle_of_an_accepted_block_ends_the_text(oracle):
     stock, patched, report = trio()
     inputs = prompts((6,), seed=1)
     text = oracle.learn(generate(stock, inputs, **ENDLESS), inputs)[0, 6:].tolist()
-    assert text.index(text[5]) == 5
-    assert generate(patched, inputs, eos_token_id=text[5])[0, 6:].tolist() == text[:6]
+    assert text.index(text[6]) == 6
+    assert generate(patched, inputs, eos_token_id=text[6])[0, 6:].tolist() == text[:7]
     assert (report.rounds, report.round_tokens) == (2, 6)
 
 
-@pytest.mark.parametrize("least", [1, 3, 4, 6])
+@pytest.mark.parametrize("least", [2, 4, 5, 7])
 def test_stop_tokens_are_allowed_from_the_right_row_on(least, oracle):
     stock, patched, report = trio()
     options = {"eos_token_id": list(range(8, 131)), "min_new_tokens": least}
@@ -132,7 +132,7 @@ def test_a_drafter_with_the_targets_distribution_is_always_accepted(dtype, reque
     _, patched, report = trio("gpt2", dtype, vocab_size=8, tie_word_embeddings=False)
     patched.lm_head.weight.data.zero_()
     inputs = {"input_ids": torch.ones(2, 3, dtype=torch.int64, device=patched.device)}
-    text = generate(patched, inputs, do_sample=True, temperature=0.6, max_new_tokens=3 * BLOCK, **ENDLESS)
+    text = generate(patched, inputs, do_sample=True, temperature=0.6, max_new_tokens=1 + 3 * BLOCK, **ENDLESS)
     assert len(text.unique()) > 5 and report.acceptance_length == BLOCK
 
 

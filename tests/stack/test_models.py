@@ -58,7 +58,7 @@ def tiny(family="qwen3", dtype=torch.bfloat16, **changes):
 
 
 def generic_body(model, taps=()):
-    return ModuleBody(model, Plan(model).layout, 2, 16, taps=taps)
+    return ModuleBody(model, Plan(model).layout, taps=taps).sized(2, 16)
 
 
 def assert_steps_are_the_models(model, body):
@@ -90,7 +90,7 @@ def test_the_reading_is_the_model(family, changes):
 def test_fused_steps(gated_kernels, family, dtype):
     model = tiny(family, dtype)
     generic = generic_body(model, [0])
-    body, reason = fused_body.accelerated(model, generic, [0])
+    body, reason = fused_body.Fusion(model, [0]).accelerated(generic)
     assert reason is None and body is not generic and body.keys is generic.keys
     assert_steps_are_the_models(model, body)
     for parameter in model.parameters():  # as an optimizer would
@@ -133,7 +133,7 @@ def test_a_changed_model_is_declined(gated_kernels, cause):
     model = tiny()
     generic = generic_body(model)
     CHANGES[cause](model)
-    body, reason = fused_body.accelerated(model, generic)
+    body, reason = fused_body.Fusion(model).accelerated(generic)
     assert body is generic and cause in reason
 
 
@@ -142,7 +142,7 @@ def test_a_changed_model_is_declined(gated_kernels, cause):
 )
 def test_other_models_are_declined(gated_kernels, family, dtype, cause):
     model = tiny(family, dtype)
-    assert cause in fused_body.accelerated(model, generic_body(model))[1]
+    assert cause in fused_body.Fusion(model).accelerated(generic_body(model))[1]
 
 
 def test_the_trial_catches_what_reading_cannot_see(gated_kernels, monkeypatch):
@@ -150,7 +150,7 @@ def test_the_trial_catches_what_reading_cannot_see(gated_kernels, monkeypatch):
     monkeypatch.setattr("transformers.models.qwen3.modeling_qwen3.rotate_half", lambda x: x.flip(-1))
     generic = generic_body(model)
     with pytest.warns(UserWarning, match="model's own"):
-        assert fused_body.accelerated(model, generic)[0] is generic
+        assert fused_body.Fusion(model).accelerated(generic)[0] is generic
 
 
 def test_the_trial_catches_a_fault_in_a_single_rows_kernel(gated_kernels, monkeypatch):
@@ -158,6 +158,6 @@ def test_the_trial_catches_a_fault_in_a_single_rows_kernel(gated_kernels, monkey
 
     model, stock = tiny(num_hidden_layers=1), fused.mlp_parts
     monkeypatch.setattr(fused, "mlp_parts", lambda x, layer: stock(x, layer) * (len(x) > 1))
-    generic = ModuleBody(model, Plan(model).layout, 1, 16)
+    generic = ModuleBody(model, Plan(model).layout).sized(1, 16)
     with pytest.warns(UserWarning, match="first layer"):
-        assert fused_body.accelerated(model, generic)[0] is generic
+        assert fused_body.Fusion(model).accelerated(generic)[0] is generic

@@ -79,10 +79,10 @@ class Ours:
             raise ValueError(f"no round can be timed, because {next(iter(refusals))}")
         return stamps.timed(count)
 
-    def stages(self, batch: int, seconds: float) -> tuple[dict[str, float], float]:
+    def stages(self, seconds: float) -> tuple[dict[str, float], float]:
         """Milliseconds for each stage of the last call's round alone, and a block's distinct tokens."""
         kept = cast(Any, patch_of(self.model)).kept
-        engine = kept.borrow(kept.plan, batch)
+        engine = kept.borrow(kept.plan)
         lengths, _, anchors = engine.state
         with decoding_mode(engine.device):
             rows = engine.context.block(anchors, lengths)

@@ -9,7 +9,7 @@ from torch import Tensor
 from logitless.decode.body import Body, Passed
 from logitless.decode.graphs import CaptureError, Replay, capture
 from logitless.decode.rules import Rules
-from logitless.decode.sizes import capacity_for
+from logitless.decode.sizes import bucket
 from logitless.kernels.support import unsupported
 from logitless.sampling import PackedHead, row_seeds, sample
 
@@ -17,22 +17,24 @@ from logitless.sampling import PackedHead, row_seeds, sample
 LENGTHS, STATUS, TOKENS = range(3)
 RUNNING, STOPPED, FAILED = range(3)
 
-BodyMaker = Callable[[int, Body | None], Body]
-"""Makes a body of a given capacity, which takes over the cache of the smaller body given, if any."""
+BodyMaker = Callable[[int, int, Body | None], Body]
+"""Makes a body of a given batch size and capacity, which takes over the cache of a smaller body, if given."""
 
-HeadMaker = Callable[[Tensor], PackedHead]
-"""Makes a head to suit these typical hidden states."""
+HeadMaker = Callable[[Tensor, int], PackedHead]
+"""Makes a head to suit these typical hidden states, so many at a time."""
 
 _KEPT_GRAPHS = 8
+_WORTH_RECORDING = 5  # steps, to come or gone by; recording takes as long as two or three eager ones
 _TYPICAL = 64  # hidden states of the prompts that the head is packed to suit
 _RESERVED_TOKENS = 1024  # a budget beyond this is often never used, so the cache grows when it is
 
 
 class Engine:
-    """Decodes batches of one size, one after another, reusing its cache and graphs. Use in `decoding_mode`.
+    """Decodes batches one after another. Those of one size share a cache and graphs. Use in `decoding_mode`.
 
-    A sequence's newest token is not in the cache yet. A step reads it and replaces it, and all else that a
-    step writes can be written twice. So putting `state` back undoes a step.
+    The first step draws from the prompts' last hidden states. After it, a sequence's newest token is not in
+    the cache yet. A step reads it and replaces it, and all else that a step writes can be written twice. So
+    putting `state` back undoes a step.
 
     Attributes:
         state: int64 `[3, batch]`: each sequence's cached length, status and newest token.
@@ -41,31 +43,25 @@ class Engine:
 
     body: Body
     head: PackedHead
+    rows = 1  # that a step reads of each sequence
 
     def __init__(
-        self,
-        make_body: BodyMaker,
-        make_head: HeadMaker,
-        *,
-        batch: int,
-        vocab: int,
-        device: torch.device,
-        graph: bool,
+        self, make_body: BodyMaker, make_head: HeadMaker, *, vocab: int, device: torch.device, graph: bool
     ) -> None:
         self.make_body, self.make_head = make_body, make_head
-        self.batch, self.vocab, self.device = batch, vocab, device
+        self.vocab, self.device = vocab, device
         self.graph = graph and device.type == "cuda"
         self.graph_obstacle: str | None = None
-        self.capacity = 0
-        self.state = torch.zeros(3, batch, dtype=torch.int64, device=device)
-        self.seeds = torch.zeros(batch, dtype=torch.int64, device=device)
+        self.batch = self.capacity = 0
         self.rules = Rules()
         self.steps = 0
         self._longest = self._most = 0
         self._status_after = torch.zeros(vocab, dtype=torch.int64, device=device)
         self._suppressed = torch.zeros(vocab, dtype=torch.bool, device=device)
-        self._seen: Tensor | None = None
         self._graphs: dict[Hashable, Replay[Tensor]] = {}
+        self._newest_graph: Replay[Tensor] | None = None  # keeps the pool that all of them share
+        self._eager_steps = 0  # since the graphs were last dropped
+        self._compiled: dict[bool, Hashable] = {}  # the last key of a first step, and of a later one
 
     def start(
         self,
@@ -83,19 +79,21 @@ class Engine:
             budget: The most steps that will follow, if known. It only sizes the cache.
             seen: The `[batch, any]` ids to penalise, if not the prompts' own.
         """
-        rows = tokens.shape[1]
+        batch, rows = tokens.shape
+        if batch != self.batch:
+            self._resize(batch)
         self._most = rows + budget if budget is not None else 1 << 62
-        wanted = capacity_for(min(self._most, rows + _RESERVED_TOKENS), self.batch)
-        suits = wanted <= self.capacity <= 4 * capacity_for(self._most, self.batch)
+        wanted = self._capacity_for(min(self._most, rows + _RESERVED_TOKENS))
+        suits = wanted <= self.capacity <= 4 * self._capacity_for(self._most)
         if not suits or self.body.keys[0].shape[2] != self.capacity:  # growing may have failed halfway
-            self._graphs.clear()
-            self.capacity = 0
-            vars(self).pop("body", None)
-            self.body, self.capacity = self.make_body(wanted, None), wanted
+            self._drop_body()
+            self.body, self.capacity = self.make_body(batch, wanted, None), wanted
         passed = self.body.prefill(tokens, lengths)
-        self._pack(passed.hidden, lengths)
-        newest = tokens.gather(1, lengths[:, None] - 1)
-        torch.stack([lengths - 1, torch.zeros_like(lengths), newest[:, 0]], out=self.state)
+        lasts = lengths[:, None] - 1
+        self._prefilled = passed.hidden.take_along_dim(lasts[..., None], 1)
+        self._pack(passed.hidden, lasts)
+        newest = tokens.gather(1, lasts)
+        torch.cat([lasts.T, torch.zeros_like(lasts.T), newest.T], out=self.state)
         self.seeds.copy_(row_seeds(seed if rules.temperature else 0, self.batch, self.device))
         self.steps, self._longest = 0, rows - 1
         self._adopt(rules)
@@ -150,38 +148,68 @@ class Engine:
         """Grow the cache unless every sequence has room for that many more tokens."""
         needed = self._longest + rows
         if needed > self.capacity:
-            self._graphs.clear()
-            wanted = capacity_for(max(needed, min(self._most, needed * 3 // 2)), self.batch)
-            self.body, self.capacity = self.make_body(wanted, self.body), wanted
+            self._drop_graphs()
+            wanted = self._capacity_for(max(needed, min(self._most, needed * 3 // 2)))
+            self.body, self.capacity = self.make_body(self.batch, wanted, self.body), wanted
 
     def run(self, key: Hashable, function: Callable[[], Tensor], rehearse: Callable[[], object]) -> Tensor:
-        """Call `function`, as a graph from its second call with this key on.
+        """Call `function`, and record it for later calls with this key once that is likely to pay.
 
         `rehearse` launches the same Triton kernels and commits nothing; it has them compiled in parallel.
         """
-        if (replay := self._graphs.get(key)) is not None:
+        first = self.steps == 0  # it runs no layers, so no graph serves it
+        if not first and (replay := self._graphs.get(key)) is not None:
             return replay()
         if not self.graph:
             return function()
-        _compile_in_parallel(rehearse, self.body.keys[0])
+        if self._compiled.get(first) != key:
+            _compile_in_parallel(rehearse, self.body.keys[0])
+            self._compiled[first] = key
         result = function()
+        if not first:
+            self._eager_steps += 1
+            if max(self._eager_steps, self._most - self._longest - 2) >= _WORTH_RECORDING:
+                self._record(key, function)
+        return result
+
+    def _record(self, key: Hashable, function: Callable[[], Tensor]) -> None:
         if len(self._graphs) == _KEPT_GRAPHS:
             del self._graphs[next(iter(self._graphs))]
         try:
-            self._graphs[key] = capture(function, next(iter(self._graphs.values()), None))
+            self._graphs[key] = self._newest_graph = capture(function, self._newest_graph)
         except CaptureError as error:
             self.graph, self.graph_obstacle = False, str(error)
-        return result
 
-    def _pack(self, hidden: Tensor, lengths: Tensor) -> None:
+    def _capacity_for(self, slots: int) -> int:
+        """On a GPU small batches get room to spare, which costs little and saves recording again."""
+        return bucket(max(slots, 1024 // self.batch if self.device.type == "cuda" else 0), 128)
+
+    def _resize(self, batch: int) -> None:
+        self._drop_body()
+        vars(self).pop("head", None)
+        self.state = torch.zeros(3, batch, dtype=torch.int64, device=self.device)
+        self.seeds = torch.zeros(batch, dtype=torch.int64, device=self.device)
+        self._seen: Tensor | None = None
+        self.batch = batch
+
+    def _drop_body(self) -> None:
+        self._drop_graphs()
+        self.capacity = 0
+        vars(self).pop("body", None)
+
+    def _drop_graphs(self) -> None:
+        self._graphs.clear()
+        self._eager_steps = 0
+
+    def _pack(self, hidden: Tensor, lasts: Tensor) -> None:
         """Suit the head to each prompt's last states. A text's first is like no other, so it is left out."""
-        back = torch.arange(1, 2 + _TYPICAL // self.batch, device=self.device)
-        latest = (lengths[:, None] - back).clamp_(min=1).minimum(lengths[:, None] - 1)
+        back = torch.arange(1 + _TYPICAL // self.batch, device=self.device)
+        latest = (lasts - back).clamp_(min=1).minimum(lasts)
         typical = hidden.take_along_dim(latest[..., None], 1).flatten(0, 1)
         if "head" in vars(self):
             self.head.repack(like=typical)
         else:
-            self.head = self.make_head(typical)
+            self.head = self.make_head(typical, self.batch * self.rows)
 
     def _step(self) -> Tensor:
         hidden = self._read()
@@ -189,6 +217,8 @@ class Engine:
         return hidden
 
     def _read(self) -> Tensor:
+        if self.steps == 0:
+            return self._prefilled[:, 0]
         return self.body.extend(self.state[TOKENS, :, None], self.state[LENGTHS]).hidden[:, 0]
 
     def _draw(self, hidden: Tensor) -> tuple[Tensor, Tensor]:

@@ -5,8 +5,3 @@ def bucket(size: int, least: int) -> int:
     """A multiple of `least` among four sizes from one power of two to the next."""
     unit = max(least, 1 << max(0, (size - 1).bit_length() - 3))
     return max(1, -(-size // unit)) * unit
-
-
-def capacity_for(slots: int, batch: int) -> int:
-    """Small batches get room to spare, which costs little and saves recording again."""
-    return bucket(max(slots, 1024 // batch), 128)

@@ -79,17 +79,10 @@ class Speculator(Engine):
     account: Account
     context: Context
 
-    def __init__(
-        self, make_body: BodyMaker, make_head: HeadMaker, drafting: Drafting, *, batch: int, vocab: int
-    ) -> None:
-        device = drafting.drafter.device
-        super().__init__(make_body, make_head, batch=batch, vocab=vocab, device=device, graph=True)
-        self.drafting, self.rows = drafting, drafting.rows(batch)
-        self._path, self._context_capacity = round_path(device), 0
-        self._ends, self._first_stops = (torch.zeros_like(self.seeds) for _ in range(2))
+    def __init__(self, make_body: BodyMaker, make_head: HeadMaker, drafting: Drafting, *, vocab: int) -> None:
+        super().__init__(make_body, make_head, vocab=vocab, device=drafting.drafter.device, graph=True)
+        self.drafting, self._path = drafting, round_path(self.device)
         self._suppressed_early = torch.zeros_like(self._suppressed)
-        rows = torch.arange(self.rows, device=device)
-        self._offsets, self._read_by = rows + 1, rows.minimum(rows[:, None])
 
     def prepare(self, taps: Tensor, counts: list[int], budget: int) -> None:
         """Give the drafter the prompts that `start` has read, which have `counts` tokens."""
@@ -107,10 +100,10 @@ class Speculator(Engine):
         self.context.add(taps, torch.zeros_like(lengths))
 
     def columns(self, ahead: int) -> Iterator[list[int | None]]:
-        """As `loop.columns`. Once rounds have ceased to pay, steps without drafts follow."""
+        """As `loop.columns`. The first step has no drafts, nor have those after rounds have ceased to pay."""
         account = self.account
         return columns(
-            lambda: self.launch(self.rows if account.pays else 1),
+            lambda: self.launch(self.rows if self.steps and account.pays else 1),
             self._lengths,
             self._budget,
             ahead,
@@ -128,6 +121,7 @@ class Speculator(Engine):
         key = (rows, *rules.filters.values(), rules.repetition_penalty, rules.suppresses, self._delays_stops)
         outcome = self.run(("round", *key), partial(self._round, rows), partial(self._rehearse, rows))
         self.account.launched(rows)
+        self.steps += 1
         return outcome
 
     def draft(self, block: Tensor) -> tuple[Tensor, Tensor]:
@@ -161,6 +155,14 @@ class Speculator(Engine):
     def _delays_stops(self) -> bool:
         return bool(self.rules.stop and self.rules.min_new_tokens)
 
+    def _resize(self, batch: int) -> None:
+        vars(self).pop("context", None)
+        super()._resize(batch)
+        self.rows, self._context_capacity = self.drafting.rows(batch), 0
+        self._ends, self._first_stops = (torch.zeros_like(self.seeds) for _ in range(2))
+        rows = torch.arange(self.rows, device=self.device)
+        self._offsets, self._read_by = rows + 1, rows.minimum(rows[:, None])
+
     def _round(self, rows: int) -> Tensor:
         lengths, _, anchors = self.state
         read, logits = (
@@ -176,6 +178,8 @@ class Speculator(Engine):
 
     def _pass(self, read: Tensor) -> Sampled:
         """Both caches take every row. Those of refused drafts lie past the lengths, where nothing reads."""
+        if self.steps == 0:
+            return self.verify(read, self._prefilled)
         passed = self.body.extend(read, self.state[LENGTHS])
         if read.shape[1] == 1:
             return self.verify(read, passed.hidden)
@@ -193,7 +197,7 @@ class Speculator(Engine):
         self._pass(anchors[:, None].repeat(1, rows))
 
     def _open_context(self) -> None:
-        self._graphs.clear()
+        self._drop_graphs()
         self._context_capacity = 0
         self.context = open_context(self.drafting.drafter, self.drafting.embedding, self.batch, self.capacity)
         self._context_capacity = self.capacity

@@ -64,7 +64,8 @@ class Account:
         self.tally = Tally()
         self._starts = self._lengths = lengths
         self._end, self._cost = max(lengths) + budget, cost
-        self._credit, self._progress = min(_TRIAL_ROUNDS * (cost - 1), _TRIAL_STEPS), 0
+        self._credit = min(_TRIAL_ROUNDS * (cost - 1), _TRIAL_STEPS)
+        self._progress = 1  # the prompt gives the first token
         self._most_credit = _SAVINGS * self._credit
         self._unseen: deque[int] = deque()
 

@@ -39,25 +39,38 @@ class FusedBody:
         return fused.run(self._stack, self._embed(tokens), caches, lengths, self._taps)
 
 
-def accelerated(model: Any, body: Body, taps: Sequence[int] = ()) -> tuple[Body, str | None]:
-    """A body on the fused layers, or the given one and the reason."""
-    device = body.keys[0].device
-    if reason := unsupported(device, body.keys[0].dtype):
-        return body, reason
-    try:
-        stack = read_stack(model, body.capacity)
-    except Unreadable as error:
-        return body, str(error)
-    code = frozenset(type(module).forward for module in model.modules())
-    heads = tuple((keys.shape[1], keys.shape[3]) for keys in body.keys)
-    counts = [len(body.keys[0]), 16] if taps else [len(body.keys[0])]  # a step's rows, and a draft's
-    few = frozenset(tiles.row_tile(count) for count in counts if count <= tiles.MOST_ROWS)
-    variant = _Variant(weakref.ref(model), code, heads, _outline(stack), few)
-    try:
-        reason = first_use(_trial, "layer", variant, device)
-    except torch.OutOfMemoryError:
-        reason = "there is too little free memory for their trial"
-    return body if reason else FusedBody(model, stack, body, taps), reason
+class Fusion:
+    """Puts a model's bodies on the fused layers. It reads the model again only for a larger capacity."""
+
+    _variant: "_Variant"
+
+    def __init__(self, model: Any, taps: Sequence[int] = ()) -> None:
+        self._model, self._taps, self._positions = model, taps, 0
+
+    def accelerated(self, body: Body) -> tuple[Body, str | None]:
+        """A body on the fused layers, or the given one and the reason."""
+        like = body.keys[0]
+        counts = [len(like), 16] if self._taps else [len(like)]  # a step's rows, and a draft's
+        few = frozenset(tiles.row_tile(count) for count in counts if count <= tiles.MOST_ROWS)
+        if reason := unsupported(like.device, like.dtype):
+            return body, reason
+        try:
+            if body.capacity > self._positions:
+                self._read(body)
+            reason = first_use(_trial, "layer", self._variant._replace(few=few), like.device)
+        except Unreadable as error:
+            reason = str(error)
+        except torch.OutOfMemoryError:
+            reason = "there is too little free memory for their trial"
+        return body if reason else FusedBody(self._model, self._stack, body, self._taps), reason
+
+    def _read(self, body: Body) -> None:
+        model = self._model
+        self._stack = read_stack(model, body.capacity)
+        code = frozenset(type(module).forward for module in model.modules())
+        heads = tuple((keys.shape[1], keys.shape[3]) for keys in body.keys)
+        self._variant = _Variant(weakref.ref(model), code, heads, _outline(self._stack), frozenset())
+        self._positions = body.capacity
 
 
 class _Variant(NamedTuple):
@@ -85,7 +98,8 @@ def _trial(path: str, variant: _Variant) -> Results:
     tokens = torch.randint(len(table) // 2, (1, rows), generator=generator, device="cpu").to(table.device)
     examples = [table.new_empty(0, heads, 0, width) for heads, width in variant.heads]
     with on_device(table.device):
-        body = ModuleBody(model, Layout(Tail(len(table), len(table)), examples, examples), 1, rows, taps=[0])
+        layout = Layout(Tail(len(table), len(table)), examples, examples)
+        body = ModuleBody(model, layout, taps=[0]).sized(1, rows)
         outcomes = selftest.outcomes(
             read_stack(model, rows), embed(model)(tokens), variant.heads, sorted(variant.few)
         )

@@ -1,6 +1,5 @@
 """A patched model's drafter, and the `generate` calls that it serves."""
 
-from functools import partial
 from os import PathLike
 from typing import Any
 
@@ -64,7 +63,7 @@ def started(plan: Plan, kept: Kept, request: Request, prompts: Prompts) -> Specu
         drafting = _placed(plan, kept, batch)
         if drafting.rows(batch) == 1:
             raise Undrafted("a round would not pay at this batch size")
-        return _prepared(_speculator(plan, kept, drafting, batch), request, prompts)
+        return _prepared(_speculator(plan, kept, drafting), request, prompts)
     except torch.OutOfMemoryError:
         kept.release()
     raise Undrafted("the drafter does not fit in memory")  # out here, the failure's tensors are gone
@@ -108,18 +107,17 @@ def _placed(plan: Plan, kept: Kept, batch: int) -> Drafting:
         return drafting
 
 
-def _speculator(plan: Plan, kept: Kept, drafting: Drafting, batch: int) -> Speculator:
-    idle = kept.borrow(plan, batch)
+def _speculator(plan: Plan, kept: Kept, drafting: Drafting) -> Speculator:
+    idle = kept.borrow(plan)
     if isinstance(idle, Speculator) and idle.drafting is drafting:
         return idle
     del idle  # before the next one is allocated
-    make_body = plan.body_maker(batch, graph=True, taps=drafting.drafter.config.target_layer_ids)
-    make_head = partial(plan.head, rows=batch * drafting.rows(batch))
-    return Speculator(make_body, make_head, drafting, batch=batch, vocab=plan.vocab)
+    make_body = plan.body_maker(graph=True, taps=drafting.drafter.config.target_layer_ids)
+    return Speculator(make_body, plan.head, drafting, vocab=plan.vocab)
 
 
 def _prepared(engine: Speculator, request: Request, prompts: Prompts) -> Speculator:
-    slots, seen = request.budget + engine.rows, penalised_ids(request)
+    slots, seen = request.budget + engine.drafting.rows(len(prompts.counts)), penalised_ids(request)
     taps = engine.start(prompts.tokens, prompts.lengths, request.rules, budget=slots, seen=seen).taps
     config = engine.drafting.drafter.config
     if taps is None or taps.shape != (

@@ -51,7 +51,7 @@ class TappedModel:
         batch, length = tokens.shape
         with decoding_mode(tokens.device):
             try:
-                body = Plan(self._model).body_maker(batch, graph=False, taps=layers)(length, None)
+                body = Plan(self._model).body_maker(graph=False, taps=layers)(batch, length, None)
             except Unservable:
                 return self.taps(tokens, layers)
             given = (length - 1) % _BLOCK + 1

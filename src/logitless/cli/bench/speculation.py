@@ -64,7 +64,7 @@ def _measure(model: Any, args: argparse.Namespace) -> dict[str, Any]:
     median_timings(calls, 2)  # compiles and records
     rows = {name: timed._asdict() for name, timed in median_timings(calls, args.repeats).items()}
     for name, ours in rounds.items():
-        rows[name]["stages_ms"], rows[name]["distinct_tokens"] = ours.stages(args.prompts, args.seconds / 5)
+        rows[name]["stages_ms"], rows[name]["distinct_tokens"] = ours.stages(args.seconds / 5)
     return {"rows": rows, "report": str(next(iter(rounds.values())).report)}
 
 

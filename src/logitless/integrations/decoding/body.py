@@ -1,5 +1,6 @@
 """A `Body` that runs any transformers model's own modules over our cache."""
 
+import copy
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -35,37 +36,21 @@ def _leave_at_head(dtype: torch.dtype, hidden: Tensor) -> None:
 
 
 class ModuleBody:
-    """See `Body`. `smaller` hands over its cache layer by layer, so the two never exist side by side."""
+    """See `Body`. It has no cache until it is `sized`."""
 
-    def __init__(
-        self,
-        model: Any,
-        layout: Layout,
-        batch: int,
-        capacity: int,
-        *,
-        taps: Sequence[int] = (),
-        graph: bool = False,
-        smaller: Body | None = None,
-    ) -> None:
-        self.capacity = capacity
-        if smaller is None:
-            self.keys, self.values = (
-                [x.new_zeros(batch, x.shape[1], capacity, x.shape[3]) for x in examples]
-                for examples in (layout.keys, layout.values)
-            )
-        else:
-            self.keys, self.values = smaller.keys, smaller.values
-            for tensors in (self.keys, self.values):
-                for layer in range(len(tensors)):
-                    tensors[layer] = F.pad(tensors[layer], (0, 0, 0, capacity - tensors[layer].shape[2]))
+    capacity: int
+    keys: list[Tensor]
+    values: list[Tensor]
+    _prompts: dict[int, Tensor]  # by width, what its graph reads
+    _prefills: dict[int, Replay[Passed]]
 
+    def __init__(self, model: Any, layout: Layout, *, taps: Sequence[int] = (), graph: bool = False) -> None:
         twins = twin_of(model)
         self._twin = twins[model]
         fuse_norms(twins.values())
         head = twins[head_layers(model)[-1]]
         vars(head)["forward"] = partial(_leave_at_head, head.weight.dtype)
-        self._autocast = layout.autocast
+        self._layout, on_gpu = layout, layout.keys[0].is_cuda
         for rotary in shapes.changing_rotaries(self._twin):  # callers stay within `fixed_rotary_span`
             rotary.rope_type, rotary.inv_freq = "default", rotary.original_inv_freq
         self._taps, self._tapped = taps, dict[int, Tensor]()
@@ -75,7 +60,7 @@ class ModuleBody:
             )
         self._cache_argument = shapes.cache_argument(model)
         self._windows = shapes.windows_of(model)
-        self._positions = shapes.learned_positions(model) or capacity
+        self._positions = shapes.learned_positions(model) or 2**62
 
         self._config = config = self._twin.config.get_text_config(decoder=True)
         attention, experts = config._attn_implementation, config._experts_implementation
@@ -84,11 +69,25 @@ class ModuleBody:
         self._for_prompts = attention, experts
         self._for_steps = (
             attention if attention in (GROUPED, "sdpa") else "eager",  # no other takes our masks
-            "batched_mm" if experts == "grouped_mm" and self.keys[0].is_cuda else experts,
+            "batched_mm" if experts == "grouped_mm" and on_gpu else experts,
         )
-        self._graph = graph and attention == GROUPED and self.keys[0].is_cuda
-        self._prompts: dict[int, Tensor] = {}  # by width, what its graph reads
-        self._prefills: dict[int, Replay[Passed]] = {}
+        self._graph = graph and attention == GROUPED and on_gpu
+
+    def sized(self, batch: int, capacity: int, smaller: Body | None = None) -> "ModuleBody":
+        """A body on the same modules. `smaller` hands over its cache a layer at a time, to spare memory."""
+        body = copy.copy(self)
+        body.capacity, body._prompts, body._prefills = capacity, {}, {}
+        if smaller is None:
+            body.keys, body.values = (
+                [x.new_empty(batch, x.shape[1], capacity, x.shape[3]) for x in examples]
+                for examples in (self._layout.keys, self._layout.values)
+            )
+        else:
+            body.keys, body.values = smaller.keys, smaller.values
+            for tensors in (body.keys, body.values):
+                for layer in range(len(tensors)):
+                    tensors[layer] = F.pad(tensors[layer], (0, 0, 0, capacity - tensors[layer].shape[2]))
+        return body
 
     def prefill(self, tokens: Tensor, lengths: Tensor) -> Passed:
         batch, rows = tokens.shape
@@ -134,7 +133,7 @@ class ModuleBody:
     ) -> Passed:
         self._config._attn_implementation_internal, self._config._experts_implementation_internal = kernels
         inputs = {"attention_mask": masks, "position_ids": positions, self._cache_argument: cache}
-        with shapes.autocasting(tokens.device, self._autocast), ExitStack() as settings:
+        with shapes.autocasting(tokens.device, self._layout.autocast), ExitStack() as settings:
             if tokens.is_cuda:
                 settings.enter_context(RECORDING)  # the choice of backends belongs to the process
                 settings.enter_context(sdpa_kernel(_BACKENDS))

@@ -90,14 +90,12 @@ class Decoder:
         plan = self._plan
         embeddings = len(self._model.get_input_embeddings().weight)
         prompts = unpadded(input_ids, attention_mask, embeddings, plan.device)
-        batch, longest = prompts.tokens.shape
+        longest = prompts.tokens.shape[1]
         if longest > self._limit:
             raise ValueError(f"a prompt has {longest} tokens, but a sequence can have at most {self._limit}")
         engine, self._engine = self._engine, None
         with decoding_mode(plan.device):
-            if engine is None or engine.batch != batch:
-                del engine  # before the next one is allocated
-                engine = plan.engine(batch, graph=self._graph, bits=self._bits)
+            engine = engine or plan.engine(graph=self._graph, bits=self._bits)
             budget = None if self._max_length is None else self._limit - longest
             engine.start(prompts.tokens, prompts.lengths, self._rules, seed=self._seed, budget=budget)
         self._engine, self._longest = engine, longest

@@ -26,10 +26,10 @@ class Kept:
     def __reduce__(self) -> tuple[Any, ...]:
         return Kept, (self.drafter,)
 
-    def borrow(self, plan: "Plan", batch: int) -> "Engine | None":
+    def borrow(self, plan: "Plan") -> "Engine | None":
         with self.lock:
             engine, self._engine = self._engine, None
-            return engine if engine is not None and plan is self.plan and engine.batch == batch else None
+            return engine if plan is self.plan else None
 
     def keep(self, plan: "Plan", engine: "Engine") -> None:
         with self.lock:

@@ -15,7 +15,7 @@ from logitless.integrations.decoding.body import ModuleBody
 from logitless.integrations.decoding.layout import fixed_rotary_span, learned_positions
 from logitless.integrations.decoding.obstacles import model_obstacle
 from logitless.integrations.decoding.trial import Unservable, learn_layout
-from logitless.integrations.fused_body import accelerated
+from logitless.integrations.fused_body import Fusion
 from logitless.sampling import PackedHead
 
 
@@ -36,24 +36,28 @@ class Plan:
         self.rotary_span, self.positions = fixed_rotary_span(model), learned_positions(model)
         self.notes: dict[str, str | None] = {}
 
-    def engine(self, batch: int, *, graph: bool = True, bits: int | None = None) -> Engine:
-        make_body, make_head = self.body_maker(batch, graph=graph), partial(self.head, rows=batch, bits=bits)
-        return Engine(make_body, make_head, batch=batch, vocab=self.vocab, device=self.device, graph=graph)
+    def engine(self, *, graph: bool = True, bits: int | None = None) -> Engine:
+        make_body, make_head = self.body_maker(graph=graph), partial(self.head, bits=bits)
+        return Engine(make_body, make_head, vocab=self.vocab, device=self.device, graph=graph)
 
-    def body_maker(self, batch: int, *, graph: bool, taps: Sequence[int] = ()) -> BodyMaker:
-        def make(capacity: int, smaller: Body | None) -> Body:
-            body = ModuleBody(
-                self.model, self.layout, batch, capacity, taps=taps, graph=graph, smaller=smaller
-            )
+    def body_maker(self, *, graph: bool, taps: Sequence[int] = ()) -> BodyMaker:
+        """For one engine, as its bodies share what is slow to make, and so must take turns."""
+        modules, fusion = (
+            ModuleBody(self.model, self.layout, taps=taps, graph=graph),
+            Fusion(self.model, taps),
+        )
+
+        def make(batch: int, capacity: int, smaller: Body | None) -> Body:
+            body = modules.sized(batch, capacity, smaller)
             if self.layout.autocast is not None:
                 self.notes["fused layers"] = "autocast casts the weights"
                 return body
-            fused, self.notes["fused layers"] = accelerated(self.model, body, taps)
+            fused, self.notes["fused layers"] = fusion.accelerated(body)
             return fused
 
         return make
 
-    def head(self, like: Tensor, *, rows: int, bits: int | None = None) -> PackedHead:
+    def head(self, like: Tensor, rows: int, *, bits: int | None = None) -> PackedHead:
         """Without a packed copy, if there is no memory to spare for one."""
         layer, tail = head_layers(self.model)[-1], self.layout.tail
         weight = layer.weight.detach()[: tail.width]

@@ -142,14 +142,14 @@ class _StandIn:
         return prompts
 
     def _started(self, request: Request, prompts: Prompts) -> Engine:
-        plan, batch = self._plan, len(prompts.counts)
+        plan = self._plan
         if self._kept.drafter is not None:
             try:
                 self._speculator = speculation.started(plan, self._kept, request, prompts)
                 return self._speculator
             except speculation.Undrafted as reason:
                 self._report.undrafted_generations[str(reason)] += 1
-        engine = self._kept.borrow(plan, batch) or plan.engine(batch)
+        engine = self._kept.borrow(plan) or plan.engine()
         seen = penalised_ids(request)
         engine.start(prompts.tokens, prompts.lengths, request.rules, budget=request.budget, seen=seen)
         return engine

@@ -37,7 +37,7 @@ def learn_layout(model: Any, autocast: torch.dtype | None = None) -> Layout:
             if training and not all(map(torch.equal, before, _random_states(device))):
                 raise Unservable("the model is in training mode, and draws random numbers (dropout)")
             exact = autocast is None and layout.keys[0].dtype is torch.float32
-            _compare(ModuleBody(model, layout, len(tokens), 16), tokens, expected, exact)
+            _compare(ModuleBody(model, layout).sized(len(tokens), 16), tokens, expected, exact)
     except (Unservable, torch.OutOfMemoryError):
         raise
     except Exception as error:
