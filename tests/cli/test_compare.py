@@ -93,7 +93,7 @@ def test_bad_model_folders(folder, tmp_path):
         run(tmp_path)
     shutil.copytree(folder, tmp_path, ignore=shutil.ignore_patterns("*.safetensors"), dirs_exist_ok=True)
     torch.save({}, tmp_path / "pytorch_model.bin")
-    with pytest.raises(OSError, match=r"model\.safetensors"):
+    with pytest.raises(ValueError, match=r"model\.safetensors"):
         run(tmp_path)
     (tmp_path / "adapter_config.json").write_text("{}")
     with pytest.raises(ValueError, match="is a PEFT adapter"):

@@ -1,40 +1,62 @@
 """Model folders as people really save them."""
 
-import json
-from pathlib import Path
-
 import pytest
 import torch
-from transformers import GPT2Config, GPT2LMHeadModel
+from integrations.tiny_models import save_tiny
 
-from logitless.cli.loading import load_model, readable
+from logitless.cli import main
+from logitless.cli.loading import load_model, load_tokenizer
+
+SETTINGS = ["config.json", "generation_config.json", "tokenizer_config.json", "chat_template.jinja"]
 
 
 @pytest.fixture
 def folder(tmp_path):
-    GPT2LMHeadModel(GPT2Config(vocab_size=32, n_embd=8, n_layer=1, n_head=1)).save_pretrained(tmp_path)
+    save_tiny(tmp_path)
+    (tmp_path / "chat_template.jinja").write_text("é\n{{ messages[0].content }}", "utf-8")
     return tmp_path
 
 
-def load(name):
-    return load_model(str(name), torch.float32, torch.device("cpu"))
+def load(folder):
+    return load_tokenizer(str(folder)), load_model(str(folder), torch.float32, torch.device("cpu"))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_settings_in_an_editors_encoding_are_read(folder, encoding):
-    clean, config = load(folder), folder / "config.json"
-    config.write_text(config.read_text().replace("\n", "\r\n"), encoding)
-    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [3, 5]}), encoding)
-    (folder / "chat_template.jinja").write_text("{{ é }}", encoding)
-    assert Path(readable(str(folder)), "chat_template.jinja").read_bytes() == "{{ é }}".encode()
-    model = load(folder)
-    assert model.generation_config.eos_token_id == [3, 5]
-    assert torch.equal(model.lm_head.weight, clean.lm_head.weight)
+def test_windows_line_ends_change_nothing(folder):
+    def facts():
+        tokenizer, model = load(folder)
+        return tokenizer.chat_template, model.config.to_dict(), model.generation_config.to_dict()
+
+    clean = facts()
+    for name in SETTINGS:
+        (folder / name).write_bytes((folder / name).read_bytes().replace(b"\n", b"\r\n"))
+    assert facts() == clean
 
 
-def test_broken_settings_and_missing_folders_are_named(folder):
-    with pytest.raises(ValueError, match="no such folder"):
-        load(folder / "nope")
-    (folder / "generation_config.json").write_text('{"eos_token_id": 3,}')
-    with pytest.raises(ValueError, match=r"generation_config\.json is not valid JSON"):
+@pytest.mark.parametrize(
+    ("encoding", "cause"), [("utf-8-sig", "has a byte-order"), ("utf-16", "is not UTF-8")]
+)
+@pytest.mark.parametrize("name", SETTINGS)
+def test_an_encoding_that_transformers_misreads_is_named(folder, name, encoding, cause):
+    (folder / name).write_text((folder / name).read_text("utf-8"), encoding)
+    with pytest.raises(ValueError, match=f"{name} {cause}"):
         load(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("generation_config.json", '{"eos_token_id": 3,}', "generation_config.json is not valid JSON"),
+        ("config.json", '{"model_type": "llama", "vocab_size": "131"}', "'vocab_size' expected int"),
+        ("model.safetensors", "half", "truncated or damaged"),
+    ],
+)
+@pytest.mark.parametrize("command", ["generate {} Hello", "compare {} --length 8", "bench loss --model {}"])
+def test_a_broken_file_is_named(folder, capsys, command, name, content, message):
+    (folder / name).write_text(content)
+    assert main([word.format(folder) for word in command.split()]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_a_missing_folder_is_named(tmp_path):
+    with pytest.raises(ValueError, match="no such folder"):
+        load(tmp_path / "nope")

@@ -6,7 +6,6 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
@@ -94,13 +93,6 @@ def test_a_requests_temperature_and_seed_apply_to_a_model_that_is_greedy_by_defa
     assert (
         greedy != reply(temperature=1, seed=1) == reply(temperature=1, seed=1) != reply(temperature=1, seed=2)
     )
-
-
-def test_settings_that_the_server_would_misread_are_refused(tmp_path, capsys):
-    settings = Path(save_tiny(tmp_path)) / "tokenizer_config.json"
-    settings.write_text(settings.read_text(), encoding="utf-8-sig")
-    assert main(["serve", str(tmp_path), "--port", "0"]) == 2
-    assert "byte-order mark" in capsys.readouterr().err
 
 
 def test_a_port_in_use_is_refused_before_the_model_loads(folder, capsys):

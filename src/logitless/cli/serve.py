@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from logitless.cli.generate import add_model, patched_model
-from logitless.cli.loading import load_tokenizer, readable
+from logitless.cli.loading import load_tokenizer
 from logitless.cli.options import chosen_device
 
 
@@ -31,10 +31,6 @@ def run(args: argparse.Namespace) -> int:
     except (OSError, OverflowError) as error:
         raise ValueError(f"cannot listen on --port {args.port}: {error}") from error
     load_tokenizer(args.model)
-    if readable(args.model) != args.model:  # the server reads some files itself
-        raise ValueError(
-            f"{args.model} has settings with a byte-order mark, or in UTF-16: save them as plain UTF-8"
-        )
     with suppress(KeyboardInterrupt):
         serve(args.model, partial(_load, args=args), args.port)
     return 0

@@ -9,6 +9,7 @@ import torch
 
 from logitless.bench import heads
 from logitless.bench.text import read_text
+from logitless.cli.loading import load_tokenizer, loading
 from logitless.cli.options import DEFAULT_MODEL, add_device
 
 _DEFAULT_TOKENS = {"cuda": 8192}
@@ -58,9 +59,12 @@ def _real_head(args: argparse.Namespace, device: torch.device) -> heads.Sample:
     if args.head:
         sample = heads.load(args.head)
     else:
+        text = read_text(args.text)
+        load_tokenizer(args.model)  # refuses what no command loads
         usual = _DEFAULT_TOKENS.get(device.type, _FEW_TOKENS)
         tokens = max(sizes[0] for sizes in args.shape) if args.shape else usual
-        sample = heads.capture(args.model, read_text(args.text), min(max(tokens, 64), 8192), device)
+        with loading(f"the head of {args.model}"):
+            sample = heads.capture(args.model, text, min(max(tokens, 64), 8192), device)
     if args.save_head:
         heads.save(sample, args.save_head)
     return sample.to(device, torch.float32)
