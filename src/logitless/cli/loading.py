@@ -11,8 +11,10 @@ import torch
 from logitless.files import read_json
 
 _MODEL_FILES = ("config.json", "generation_config.json", "model.safetensors.index.json")
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
-_TOKENIZER_FILES += ("vocab.json", "merges.txt", "chat_template.jinja")
+_TOKENIZER_FILES = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.json", "merges.txt", "chat_template.jinja"),
+)
 
 
 def _check_files(name: str, files: tuple[str, ...]) -> None:

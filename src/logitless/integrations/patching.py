@@ -34,7 +34,8 @@ def patch(
         A model of which nothing can be taken over is left untouched.
         Patching again returns the same report.
     """
-    from logitless.integrations.model_patch import ModelPatch, install, patch_of
+    from logitless.integrations.installation import install
+    from logitless.integrations.model_patch import ModelPatch, patch_of
 
     core = transformers_model(model)
     if drafter is not None:
@@ -70,7 +71,7 @@ def patch(
 
 def unpatch(model: nn.Module) -> None:
     """Undo `patch`. Does nothing to a model that is not patched."""
-    from logitless.integrations.model_patch import uninstall
+    from logitless.integrations.installation import uninstall
 
     if (core := transformers_model(model)) is not None:
         uninstall(core)
@@ -125,7 +126,7 @@ def _examine(core: nn.Module, planned: "ModelPatch") -> bool:
 def _examine_generate(core: nn.Module, report: Report) -> bool:
     """Whether `generate` is worth routing. Its first call runs a trial, and may report otherwise."""
     from logitless.integrations.decoding.obstacles import class_obstacle, model_obstacle
-    from logitless.integrations.model_patch import generate_replaced
+    from logitless.integrations.installation import generate_replaced
 
     lasting = "the model's generate has been replaced" if generate_replaced(core) else class_obstacle(core)
     report.decide_generate(lasting or model_obstacle(core))

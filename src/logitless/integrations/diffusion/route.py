@@ -8,7 +8,7 @@ from logitless.integrations.diffusion.bitwise import Bitwise
 from logitless.integrations.diffusion.obstacles import fusing_obstacle, generate_obstacle
 from logitless.integrations.diffusion.stand_in import StandIn
 from logitless.integrations.diffusion.steps import FromLogits, Fused
-from logitless.integrations.model_patch import generate_replaced
+from logitless.integrations.installation import generate_replaced
 from logitless.integrations.report import Report
 
 _FUSED = "fused step"
