@@ -112,7 +112,12 @@ def test_without_triton_the_portable_path_runs_after_one_warning():
         "from logitless.kernels import support\n"
         "support.DEVICE_TYPES.add('cpu')\n"
         "for name in ['triton', *(name for name in sys.modules if name.startswith('triton.'))]:\n"
-        "    sys.modules[name] = None\n"
+        "    sys.modules.pop(name, None)\n"
+        "class Missing:\n"
+        "    def find_spec(name, *_):\n"
+        "        if name == 'triton':\n"
+        "            raise ModuleNotFoundError(name)\n"
+        "sys.meta_path.insert(0, Missing)\n"
         "for engine in ('screened', 'dense', 'dense'):\n"
         "    judging.check(engine, problems.peaked(), served_by='portable')"
     )

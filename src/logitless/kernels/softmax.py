@@ -17,10 +17,18 @@ def shifted_exp(logits: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def log1p_exp_negative(x: tl.tensor) -> tl.tensor:
-    """`log(1 + exp(-x))` for x >= 0, with relative accuracy however small it is."""
-    e = tl.exp(-x)
-    return tl.where(e < 1 / 32, e * (1 - e * (1 / 2 - e * (1 / 3 - e / 4))), tl.log(1 + e))
+def softplus(x: tl.tensor) -> tl.tensor:
+    """`log(1 + exp(x))`, with relative accuracy however small it is."""
+    e = tl.exp(-tl.abs(x))
+    excess = tl.where(e < 1 / 32, e * (1 - e * (1 / 2 - e * (1 / 3 - e / 4))), tl.log(1 + e))
+    return tl.where(x > 0, x, 0.0) + excess
+
+
+@triton.jit
+def advance(logits: tl.tensor, top: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Raise a finite running `top` over the last axis: the new one, the terms, and the old terms' decay."""
+    new_top = tl.maximum(top, tl.max(logits, -1))
+    return new_top, tl.exp(logits - tl.expand_dims(new_top, -1)), tl.exp(top - new_top)
 
 
 @triton.jit

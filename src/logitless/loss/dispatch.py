@@ -103,17 +103,18 @@ def _may_screen(job: Job, forced: bool) -> bool:
 
 def _screened(job: Job, forced: bool) -> tuple[Job, tuple[Tensor, Backward] | None]:
     """The job without its ignored tokens, and the screened result unless the probe advises against it."""
-    from logitless.loss.screened import engine, probe
+    from logitless.loss.screened import engine
 
-    found = probe.probe(job)
-    if not found.labels_known:
+    begun = engine.begin(job)
+    counted, labels_known, _, density = begun.verdict()
+    if not labels_known:
         check_labels(job.tokens.labels, job.tokens.ignore_index, job.head.vocab)
-    if found.counted < job.count:
-        job = job._replace(active=found.tokens[: found.counted])
-    if found.counted == 0 or not (found.density >= 0 if forced else _screen_pays(job, found.density)):
+    if counted < job.count:
+        job = job._replace(active=begun.found.tokens[:counted])
+    if counted == 0 or not (density >= 0 if forced else _screen_pays(job, density)):
         return job, None
     announce("screened")
-    stats, backward = engine.forward(job, found, engine.room_for(job), forced)
+    stats, backward = engine.forward(job, begun, engine.room_for(job), forced)
     return job, (stats, partial(_screened_backward, [backward]))
 
 

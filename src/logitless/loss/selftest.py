@@ -168,10 +168,10 @@ def _outcomes(engine: str, job: Job, upstream: list[Tensor | None]) -> dict[str,
     """The statistics and gradients by each of the engine's routes."""
     routes: dict[str, Callable[[], tuple[Tensor, Callable[[Job, Any], Any]]]]
     if engine == "screened":
-        from logitless.loss.screened.engine import forward
-        from logitless.loss.screened.probe import probe
+        from logitless.loss.screened.engine import begin, forward
 
-        routes = {"": partial(forward, job, probe(job), room=2**19, forced=True)}
+        begun = rehearsed(partial(begin, job), job.device)
+        routes = {"": partial(forward, job, begun, room=2**19, forced=True)}
     else:
         blocks = _blocks(engine, job.head.teacher is not None)
         tight = job._replace(workspace=2**19 if engine == "dense" else 2**20)

@@ -7,7 +7,7 @@ from torch import Tensor
 from logitless.head import Head, product32
 from logitless.kernels.launch import kernel
 from logitless.kernels.product import through_cap, to_logits
-from logitless.kernels.softmax import LOWEST, NOTHING
+from logitless.kernels.softmax import LOWEST, NOTHING, advance
 from logitless.kernels.tiles import ceil_div, round_up, tiles_for
 from logitless.loss import job
 from logitless.loss.dense_kernels import rescale
@@ -41,14 +41,6 @@ def _weighted_gap(weight: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.where(a == NOTHING, 0.0, weight * (a - b))
 
 
-@triton.jit
-def _accumulate(logits: tl.tensor, top: tl.tensor, total: tl.tensor) -> tuple[tl.tensor, ...]:
-    """One step of a running softmax: the new top and total, this block's terms, and the old ones' decay."""
-    new_top = tl.maximum(top, tl.max(logits))
-    exps, decay = tl.exp(logits - new_top), tl.exp(top - new_top)
-    return new_top, total * decay + exps, exps, decay
-
-
 @kernel("ignore_index")
 def _compare(
     student: tl.tensor,
@@ -78,8 +70,9 @@ def _compare(
     for start in range(0, vocab, BLOCK):
         q = _logits(student, start + k, vocab, bias, scale, softcap)
         p = _logits(teacher, start + k, vocab, teacher_bias, teacher_scale, teacher_softcap)
-        q_top, q_total, q_exps, q_decay = _accumulate(q, q_top, q_total)
-        p_top, p_total, p_exps, p_decay = _accumulate(p, p_top, p_total)
+        q_top, q_exps, q_decay = advance(q, q_top)
+        p_top, p_exps, p_decay = advance(p, p_top)
+        q_total, p_total = q_total * q_decay + q_exps, p_total * p_decay + p_exps
         if KIND == _FORWARD:
             gaps = gaps * p_decay + _weighted_gap(p_exps, p, q)
         elif KIND == _REVERSE:

@@ -9,7 +9,7 @@ from torch import Tensor
 from logitless.head import Head
 from logitless.kernels.launch import kernel
 from logitless.kernels.product import LOG2E, to_logits
-from logitless.kernels.softmax import NOTHING, best_of, better, entropy_share, log1p_exp_negative, log_sum_exp
+from logitless.kernels.softmax import NOTHING, best_of, better, entropy_share, log_sum_exp, softplus
 from logitless.kernels.tiles import ceil_div, tiles_for
 from logitless.loss import job
 from logitless.loss.job import Asked, Tokens, Upstream
@@ -106,8 +106,7 @@ def _summarize(
             top, argmax = better(top, argmax, part_top, part_best)
 
     odds = rest - label_logit
-    excess = log1p_exp_negative(tl.abs(odds))
-    nll, log_miss = tl.where(odds > 0, odds, 0.0) + excess, tl.where(odds > 0, 0.0, odds) - excess
+    nll, log_miss = softplus(odds), -softplus(-odds)
     if partial_entropy is not None:
         for start in range(first, last, _STRIDE):
             at, inside = t[:, None] * row_stride + start + k, counted[:, None] & (k < last - start)
@@ -120,7 +119,7 @@ def _summarize(
 
     row = stats + t * STAT_COLUMNS
     tl.store(row + NLL, tl.where(counted, nll, 0.0))
-    tl.store(row + LSE, tl.where(counted, tl.where(odds > 0, rest, label_logit) + excess, 0.0))
+    tl.store(row + LSE, tl.where(counted, tl.where(odds > 0, rest - log_miss, label_logit + nll), 0.0))
     tl.store(row + MISS, tl.where(counted, tl.exp(log_miss), 0.0))
     tl.store(row + LABEL_LOGIT, tl.where(counted, label_logit, 0.0))
     tl.store(row + LOGIT_SUM, logit_sum)

@@ -1,8 +1,8 @@
-"""The screened forward pass. It never waits for the device: a failed audit is repaired there."""
+"""The screened forward pass. It waits only for the probe: a failed audit is repaired on the device."""
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -12,7 +12,7 @@ from logitless.loss.screened import tail
 from logitless.loss.screened.exact import listed_lse
 from logitless.loss.screened.gradients import Declined, Saved, gradients
 from logitless.loss.screened.lists import Candidates, Draw, Threshold
-from logitless.loss.screened.probe import Probe
+from logitless.loss.screened.probe import Probe, Verdict, probe
 from logitless.loss.screened.screen import screen, table_bytes
 from logitless.loss.token_kernels import Partials, summarize
 
@@ -51,25 +51,37 @@ def _room_before_gradients(job: Job, room: int) -> int:
     return max(room, min(room + gradient_bytes * job.objective.scalar, _DEFAULT_WORKSPACE // 2))
 
 
+class Begun(NamedTuple):
+    found: Probe
+    verdict: Callable[[], Verdict]
+    # By column: the sampled pieces, the hot pieces, the shares of the large cold entries, the tail.
+    partials: Partials
+
+
+def begin(job: Job) -> Begun:
+    """Probe, and give the device what every token needs, to work on while the host weighs the verdict."""
+    found, verdict = probe(job)
+    positions, edges, stands_for = tail.first_pass(found.hot, found.entries.shape[0], job.device)
+    total, pieces = job.tokens.labels.shape[0], positions.shape[0] // ROWS
+    partials = Partials.like(stands_for.new_empty(total, pieces + _LIST_SHARES + 1), job.asked)
+    first = found.entries.index_select(0, positions)
+    listed_lse(job, found.tokens, ceil_div(total, ROWS), partials, range(pieces), first, edges, shared=True)
+    return Begun(found, verdict, partials)
+
+
 def forward(
-    job: Job, found: Probe, room: int, forced: bool
+    job: Job, begun: Begun, room: int, forced: bool
 ) -> tuple[Tensor, Callable[[Job, Any], Gradients | Declined]]:
     """The statistics, and a backward pass that may decline."""
-    head, tokens, entries = job.head, found.tokens, found.entries
-    tiles, pieces = ceil_div(found.counted, ROWS), entries.shape[0] // ROWS
-    hot = found.hot
-    positions, edges, stands_for = tail.first_pass(hot, entries.shape[0], job.device)
-
-    # By column: the sampled pieces, the hot pieces, the shares of the large cold entries, the tail.
+    found, verdict, partials = begun.found, begun.verdict(), begun.partials
+    head, tokens, entries, hot = job.head, found.tokens, found.entries, found.hot
+    tiles, pieces = ceil_div(verdict.counted, ROWS), entries.shape[0] // ROWS
     sampled, first_share = tail.STRATA.value, tail.STRATA.value + hot // ROWS
-    partial_lse = stands_for.new_empty(job.tokens.labels.shape[0], first_share + _LIST_SHARES + 1)
-    partials = Partials.like(partial_lse, job.asked)
     exact = partial(listed_lse, job, tokens, tiles, partials)
-    exact(range(first_share), entries[positions], edges, shared=True)
     hot_stats = summarize(head, job.tokens, partials, range(sampled, first_share))
     # A nearly converged batch is all tail, so what is faint follows the size of its gradient.
-    faint = (_FAINT if job.objective.scalar else _PER_TOKEN_FAINT) * found.miss
-    references, bars = tail.reference(job, tokens, tiles, hot_stats, partial_lse, stands_for, faint)
+    faint = (_FAINT if job.objective.scalar else _PER_TOKEN_FAINT) * verdict.miss
+    references, bars = tail.reference(job, found, tiles, hot_stats, partials.lse, faint)
     seen = screen(job, found, references, bars, _room_before_gradients(job, room))
     large = Draw(Candidates(seen.by_entry, entries, seen.entry_facts, bars), Threshold(hot))
     per_token = tail.close(job, found, seen, hot_stats, references, bars, partials)

@@ -1,13 +1,11 @@
-"""The 16-bit products over listed rows."""
-
-from typing import NamedTuple
+"""Exact logits of listed rows, and their partial results."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from logitless.kernels.launch import kernel
-from logitless.kernels.product import ROWS, through_cap, tile_product, to_logits
+from logitless.kernels.product import ROWS, tile_product, to_logits
 from logitless.kernels.softmax import (
     NOTHING,
     best_of,
@@ -17,20 +15,13 @@ from logitless.kernels.softmax import (
     part_entropy,
     shifted_exp,
 )
-from logitless.kernels.tiles import ceil_div, tiles_for
-from logitless.loss.job import Gradients, Job, Upstream
-from logitless.loss.screened.lists import Lists
-from logitless.loss.screened.probe import Probe
-from logitless.loss.token_kernels import Partials, only_real, others, softmax_gradient, unpacked
-
-# Under a cap, the share of the mean row that is treated as common to all entries: every slope of the
-# cap is within a half of it.
-CAPPED_CENTRE = 0.5
-_CAPPED_CENTRE = tl.constexpr(CAPPED_CENTRE)
+from logitless.kernels.tiles import tiles_for
+from logitless.loss.job import Job
+from logitless.loss.token_kernels import Partials, only_real, others
 
 
 @triton.jit
-def _listed_logits(
+def listed_logits(
     hidden: tl.tensor,
     t: tl.tensor,
     weight: tl.tensor,
@@ -73,11 +64,13 @@ def _listed_lse(
     t = tl.load(tokens + tile * ROWS + tl.arange(0, ROWS))
     edge = edges + tl.where(shared != 0, 0, tile)
     first, last = tl.load(edge), tl.minimum(tl.load(edge + 1), capacity)
+    if tl.load(tokens + tile * ROWS) < 0:  # launched before the ignored tokens were counted
+        return
     lse, highest = tl.full((ROWS,), NOTHING, tl.float32), tl.full((ROWS,), NOTHING, tl.float32)
     entropy, best = tl.zeros_like(lse), tl.zeros_like(lse)
     for piece in range(first + share, last, tl.num_programs(1)):
         v = tl.load(entries + piece * COLS + tl.arange(0, COLS))
-        logits = _listed_logits(hidden, t, weight, v, bias, dim, scale, softcap, COLS, STEP)
+        logits = listed_logits(hidden, t, weight, v, bias, dim, scale, softcap, COLS, STEP)
         logits = only_real(logits, v >= 0)
         if top_out is not None:
             piece_highest, piece_best = best_of(logits, v[None, :])
@@ -123,178 +116,3 @@ def listed_lse(
         *(*out[:4], out.lse.stride(0), columns.start, head.dim, head.scale, head.softcap),
         **tiles_for(job.device).listed.options(),
     )
-
-
-@kernel("first_piece", "last_list", "tokens_own", "nll_stride")
-def _listed_gradient(
-    hidden: tl.tensor,
-    weight: tl.tensor,
-    bias: tl.tensor,
-    labels: tl.tensor,
-    stats: tl.tensor,
-    of_nll: tl.tensor,
-    nll_stride: tl.tensor,
-    of_lse: tl.tensor,
-    of_entropy: tl.tensor,
-    owners: tl.tensor,
-    tokens_own: tl.tensor,
-    list_of_piece: tl.tensor,
-    listed: tl.tensor,
-    boosts: tl.tensor,
-    edges: tl.tensor,
-    last_list: tl.tensor,
-    first_piece: tl.tensor,
-    blocks: tl.tensor,
-    sums: tl.tensor,
-    dim: tl.tensor,
-    scale: tl.tensor,
-    softcap: tl.tensor,
-    COLS: tl.constexpr,
-    STEP: tl.constexpr,
-) -> None:
-    index, i = tl.program_id(0), tl.arange(0, ROWS)
-    piece = first_piece + index
-    if piece >= tl.load(edges + last_list):
-        return
-    own = tl.load(owners + tl.load(list_of_piece + piece) * ROWS + i)
-    drawn = tl.load(listed + piece * ROWS + i)
-    t, v = tl.where(tokens_own != 0, own, drawn), tl.where(tokens_own != 0, drawn, own)
-    logits = _listed_logits(hidden, t, weight, v, bias, dim, scale, softcap, COLS, STEP)
-    gradient = softmax_gradient(
-        logits, tl.maximum(t, 0), v, labels, stats, of_nll, nll_stride, of_lse, of_entropy
-    )
-
-    boost = tl.load(boosts + piece * ROWS + i, drawn >= 0, 0.0) * scale
-    block = blocks + index.to(tl.int64) * ROWS * ROWS  # [drawn, own]
-    if tokens_own != 0:
-        gradient *= boost[None, :]
-        rounded = through_cap(gradient, logits, softcap).to(blocks.dtype.element_ty)
-        tl.store(block + i[None, :] * ROWS + i[:, None], rounded)
-        total = tl.sum(rounded.to(tl.float32) if softcap is None else gradient * _CAPPED_CENTRE, 1)
-        tl.store(sums + index * ROWS + i, total)
-    else:
-        gradient = through_cap(gradient * boost[:, None], logits, softcap)
-        tl.store(block + i[:, None] * ROWS + i[None, :], gradient.to(blocks.dtype.element_ty))
-        if bias is not None:
-            tl.store(sums + index * ROWS + i, tl.sum(gradient, 0))
-
-
-@kernel("first_list", "first_piece", "tokens_own")
-def _combine(
-    blocks: tl.tensor,
-    sums: tl.tensor,
-    tokens_own: tl.tensor,
-    owners: tl.tensor,
-    matrix: tl.tensor,
-    out: tl.tensor,
-    listed: tl.tensor,
-    edges: tl.tensor,
-    lengths: tl.tensor,
-    first_list: tl.tensor,
-    first_piece: tl.tensor,
-    frames: tl.tensor,
-    of_lse: tl.tensor,
-    true_share: tl.tensor,
-    bias_out: tl.tensor,
-    unit: tl.tensor,
-    scale: tl.tensor,
-    energies: tl.tensor,
-    dim: tl.tensor,
-    COLS: tl.constexpr,
-    STEP: tl.constexpr,
-) -> None:
-    parts = tl.maximum(tl.cdiv(dim, COLS), 1)
-    line, part = first_list + tl.program_id(0) // parts, tl.program_id(0) % parts
-    i, k, d = tl.arange(0, ROWS), tl.arange(0, STEP), part * COLS + tl.arange(0, COLS)
-    piece, count = tl.load(edges + line), tl.load(lengths + line)
-    names = listed + piece * ROWS + k
-    block = blocks + (piece - first_piece).to(tl.int64) * ROWS * ROWS + i[:, None] + k[None, :] * ROWS
-    total = tl.zeros((ROWS, COLS), tl.float32)
-    for start in range(0, count, STEP):
-        rows = tl.maximum(tl.load(names + start), 0).to(tl.int64)
-        drawn = tl.load(matrix + rows[:, None] * dim + d[None, :], (d < dim)[None, :], 0.0)
-        total = tl.dot(tl.load(block + start * ROWS), drawn, total)
-
-    own = tl.load(owners + line * ROWS + i)
-    if tokens_own != 0:
-        # The weights' true sum is known, so what the draws lack of it is made up along the mean row.
-        missing = -_drawn_sum(sums + (piece - first_piece) * ROWS, count)
-        if of_lse is not None:
-            missing += tl.load(of_lse + own, own >= 0, 0.0) * true_share
-        total += missing[:, None] * tl.load(frames + dim + d, d < dim, 0.0)[None, :]
-    elif bias_out is not None:
-        tl.store(
-            bias_out + own, _drawn_sum(sums + (piece - first_piece) * ROWS, count), (own >= 0) & (part == 0)
-        )
-    target = out + own.to(tl.int64)[:, None] * dim + d[None, :]
-    tl.store(target, total.to(out.dtype.element_ty), (own >= 0)[:, None] & (d < dim)[None, :])
-    total *= 1 / (tl.load(unit) * scale)
-    tl.store(energies + line * parts + part, tl.sum(tl.where(own >= 0, tl.sum(total * total, 1), 0.0)))
-
-
-@triton.jit
-def _drawn_sum(sums: tl.tensor, count: tl.tensor) -> tl.tensor:
-    slots = tl.arange(0, 8)[:, None] * ROWS
-    total = tl.zeros((8, ROWS), tl.float32)
-    for start in range(0, count, 8 * ROWS):
-        total += tl.load(sums + start + slots + tl.arange(0, ROWS)[None, :], start + slots < count, 0.0)
-    return tl.sum(total, 0)
-
-
-PIECE_BYTES = ROWS.value * (2 * ROWS.value + 4)
-
-
-class Batch(NamedTuple):
-    lists: range
-    pieces: range
-
-
-class ListedSums:
-    """Fills in the gradients: each tile of tokens or entries gets a weighted sum of its list's rows."""
-
-    def __init__(
-        self, job: Job, stats: Tensor, upstream: Upstream, found: Probe, unit: Tensor, out: Gradients
-    ) -> None:
-        self.job, self.out = job, out
-        self._stats, self._upstream, self._found, self._unit = stats, upstream, found, unit
-        self._parts = ceil_div(job.head.dim, tiles_for(job.device).combine.cols)
-        self._energies = stats.new_empty(
-            max(found.tokens.shape[0], found.entries.shape[0]) // ROWS.value * self._parts
-        )
-
-    def reserve(self, pieces: int) -> None:
-        self._scratch: tuple[Tensor, ...] = ()  # freed first
-        slots = pieces * ROWS.value
-        self._scratch = self.job.head.weight.new_empty(slots * ROWS.value), self._stats.new_empty(slots)
-
-    def weigh(self, tokens_own: bool, lists: Lists, batch: Batch) -> None:
-        """Make a batch's weights. Pieces past the end of its lists are skipped."""
-        (weight, bias, scale, softcap), (hidden, labels) = self.job.head[:4], self.job.tokens[:2]
-        upstream, owners = self._upstream, self._found.tokens if tokens_own else self._found.entries
-        _listed_gradient[(len(batch.pieces),)](
-            *(hidden, weight, bias, labels, self._stats, *unpacked(upstream)),
-            *(owners, int(tokens_own), lists.list_of_piece, lists.rows, lists.boosts, lists.edges),
-            *(batch.lists.stop, batch.pieces.start, *self._scratch, weight.shape[1], scale, softcap),
-            **tiles_for(self.job.device).listed.options(),
-        )
-
-    def combine(self, tokens_own: bool, lists: Lists, lengths: Tensor, batch: Batch) -> Tensor:
-        """Sum the batch that was last weighed.
-
-        Returns terms of the gradient's squared norm so far, in units of `unit` times the logits' scale.
-        """
-        (weight, _, scale, softcap), found = self.job.head[:4], self._found
-        if tokens_own:
-            owners, matrix, out = found.tokens, weight, self.out.hidden
-        else:
-            owners, matrix, out = found.entries, self.job.tokens.hidden, self.out.weight
-        # With only the bias to train, the sums have no width.
-        out, dim, parts = (matrix, 0, 1) if out is None else (out, weight.shape[1], self._parts)
-        _combine[(len(batch.lists) * parts,)](
-            *(*self._scratch, int(tokens_own), owners, matrix, out, lists.rows, lists.edges, lengths),
-            *(batch.lists.start, batch.pieces.start, found.frames, self._upstream.lse),
-            *(scale * (1 if softcap is None else CAPPED_CENTRE), self.out.bias, self._unit, scale),
-            *(self._energies, dim),
-            **tiles_for(self.job.device).combine.options(),
-        )
-        return self._energies[: batch.lists.stop * parts]

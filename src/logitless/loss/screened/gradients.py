@@ -12,12 +12,12 @@ from logitless.kernels.launch import fetch
 from logitless.kernels.quantize import SIZE
 from logitless.kernels.tiles import ROWS, round_up
 from logitless.loss.job import Gradients, Job
-from logitless.loss.screened.exact import PIECE_BYTES, Batch, ListedSums
 from logitless.loss.screened.gains import Gains, weigh
 from logitless.loss.screened.ledger import HEAD, HIDDEN, Reading
 from logitless.loss.screened.lists import LIST_PIECE_BYTES, Budget, Candidates, Draw
 from logitless.loss.screened.probe import Probe
 from logitless.loss.screened.screen import Screened
+from logitless.loss.screened.sums import PIECE_BYTES, Batch, ListedSums
 
 # Relative errors from drawing. Rounding to bfloat16 adds 0.25% in quadrature. The hidden gradient's
 # variance is an upper bound, and so may aim higher.
@@ -98,7 +98,7 @@ def _attempt(saved: Saved, gains: Gains, sums: ListedSums, shares: dict[int, flo
     The host waits twice, and both times the device has products to work on meanwhile.
     """
     ledger, first, last = gains.ledger, min(shares), max(shares)
-    draws = {side: _draw(saved, gains, side, share) for side, share in shares.items()}
+    draws = {side: _draw(sums.job, saved, gains, side, share) for side, share in shares.items()}
     guess = saved.room // 16 // LIST_PIECE_BYTES + 1
     lists = {side: draw.write(min(draw.most_pieces, guess)) for side, draw in draws.items()}
     for side, draw in draws.items():
@@ -152,7 +152,7 @@ def _attempt(saved: Saved, gains: Gains, sums: ListedSums, shares: dict[int, flo
     )
 
 
-def _draw(saved: Saved, gains: Gains, side: int, share: float) -> Draw:
+def _draw(job: Job, saved: Saved, gains: Gains, side: int, share: float) -> Draw:
     found, seen = saved.found, saved.seen
     if side == HIDDEN.value:
         candidates = Candidates(seen.by_entry, found.entries, seen.entry_facts[SIZE.value], gains.of_tiles)
@@ -161,7 +161,7 @@ def _draw(saved: Saved, gains: Gains, side: int, share: float) -> Draw:
         assert seen.by_token is not None
         candidates = Candidates(seen.by_token, found.tokens, gains.of_tokens, gains.of_blocks)
         # A piece costs the same however full, so aim just low enough that few lists spill into another.
-        slots = round_up(math.ceil(found.counted * FEWEST_TOKENS), ROWS)
+        slots = round_up(math.ceil(job.count * FEWEST_TOKENS), ROWS)
         fewest = slots - 2 * slots**0.5
     return Draw(candidates, Budget(gains.ledger.expected_energy(side), share, fewest, gains.seed))
 

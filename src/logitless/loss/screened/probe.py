@@ -5,6 +5,8 @@ Those tell whether the screen will pay, order the vocabulary, and later audit th
 
 import math
 import statistics
+from collections.abc import Callable
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -14,11 +16,12 @@ from torch import Tensor
 
 from logitless.kernels.launch import fetch, kernel
 from logitless.kernels.product import ROWS, tile_product, to_logits
-from logitless.kernels.softmax import NOTHING, log1p_exp_negative, log_sum_exp
+from logitless.kernels.softmax import NOTHING, log_sum_exp, softplus
 from logitless.kernels.tiles import ceil_div, round_up, tiles_for
 from logitless.loss.job import Job
 
 ENTRY_PADDING = 256
+_PADDING = tl.constexpr(ENTRY_PADDING)
 PROBED = tl.constexpr(16)
 # The report is a float64 table `[_FIELDS, PROBED]`.
 ROW, NLL, LABEL_LOGIT, MISS = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2), tl.constexpr(3)
@@ -32,13 +35,17 @@ _WIDEST_LOGITS = 16.0
 
 
 class Probe(NamedTuple):
-    counted: int  # the tokens that are not ignored
-    labels_known: bool
-    tokens: Tensor  # those tokens, padded at the end
+    tokens: Tensor  # those that are not ignored, padded at the end
     entries: Tensor  # the vocabulary, likeliest first, padded at the front
+    positions: Tensor  # the inverse: where in `entries` each id is
     hot: int  # so many of the first entries, padding included, are exact for every token
     frames: Tensor  # [4, dim]: the mean hidden state, the mean row, the rows' gain and its inverse
     report: Tensor
+
+
+class Verdict(NamedTuple):
+    counted: int  # the tokens that are not ignored
+    labels_known: bool
     miss: float  # the root mean square of one minus the label's probability
     density: float  # the share of the vocabulary that a tile of tokens will need; NaN if hopeless
 
@@ -61,7 +68,8 @@ def _list_tokens(
         tl.store(tokens + count + tl.cumsum(counted.to(tl.int32)) - 1, t, counted)
         count += tl.sum(counted.to(tl.int32))
         unknown += tl.sum((counted & ((label < 0) | (label >= vocab))).to(tl.int32))
-    tl.store(tokens + count + tl.arange(0, ROWS), -1)
+    for start in range(count, total + ROWS, BLOCK):
+        tl.store(tokens + start + tl.arange(0, BLOCK), -1, start + tl.arange(0, BLOCK) < total + ROWS)
     tl.store(report + _COUNTS * PROBED, count)
     tl.store(report + _COUNTS * PROBED + 1, unknown)
 
@@ -133,7 +141,7 @@ def _assess(
             tl.load(row + start + k, (start + k < padded) & (start + k != at_label), NOTHING), rest
         )
     odds = rest - label_logit
-    nll = tl.where(odds > 0, odds, 0.0) + log1p_exp_negative(tl.abs(odds))
+    nll = softplus(odds)
     faint = tl.zeros((BLOCK,), tl.float32)
     for start in range(0, padded, BLOCK):
         faint += tl.minimum(tl.exp(tl.load(row + start + k, start + k < padded, NOTHING) - rest), _FAINT)
@@ -147,6 +155,14 @@ def _assess(
     tl.store(report + MISS * PROBED + index, tl.exp(odds - nll))
     tl.store(report + _FAINT_MASS * PROBED + index, tl.sum(faint))
     tl.store(report + _WIDTH * PROBED + index, tl.sqrt(tl.sum(some * some) / _SAMPLED))
+
+
+@kernel("padding")
+def _arrange(order: tl.tensor, padding: tl.tensor, entries: tl.tensor, positions: tl.tensor) -> None:
+    position = tl.program_id(0) * _PADDING + tl.arange(0, _PADDING)
+    entry = tl.load(order + position).to(tl.int32) - padding
+    tl.store(entries + position, entry)
+    tl.store(positions + entry, position, entry >= 0)
 
 
 @triton.jit
@@ -188,8 +204,8 @@ def _frames(
     tl.store(frames + 3 * dim + k, 1 / gain, k < dim)
 
 
-def probe(job: Job) -> Probe:
-    """Waits for the device once."""
+def probe(job: Job) -> tuple[Probe, Callable[[], Verdict]]:
+    """What stays on the device, and a call that waits for the rest."""
     (weight, bias, scale, softcap), (hidden, labels, ignore_index) = job.head[:4], job.tokens[:3]
     (vocab, dim), total, device = weight.shape, labels.shape[0], job.device
     padded, block = round_up(vocab, ENTRY_PADDING), min(tiles_for(device).row_elements, 8192)
@@ -202,17 +218,18 @@ def probe(job: Job) -> Probe:
         hidden, weight, bias, tokens, report, logits, keys, vocab, padded, dim, scale, softcap, num_stages=4
     )
     _assess[(PROBED.value,)](logits, labels, tokens, report, keys, vocab, padded, BLOCK=block, num_warps=16)
-    fetched = fetch(report)  # the device sorts while the host decides
-    entries = keys.argsort(stable=True).int()
-    if padded > vocab:
-        entries -= padded - vocab
+    fetched = fetch(report)
+    entries, positions = tokens.new_empty(padded), tokens.new_empty(vocab)
+    _arrange[(padded // ENTRY_PADDING,)](keys.argsort(stable=True), padded - vocab, entries, positions)
     hot = min(3072, round_up(vocab // 16 + ENTRY_PADDING, ENTRY_PADDING))
     frames = torch.empty(4, dim, dtype=torch.float32, device=device)
     _frames[(ceil_div(dim, _CHANNELS.value),)](
         hidden, weight, tokens, entries, report, frames, hot, padded, dim, num_warps=8
     )
+    return Probe(tokens, entries, positions, hot, frames, report), cache(lambda: _verdict(fetched(), vocab))
 
-    fields = fetched()
+
+def _verdict(fields: list[list[float]], vocab: int) -> Verdict:
     count, unknown = map(int, fields[_COUNTS.value][:2])
     misses, miss = fields[MISS.value], math.hypot(*fields[MISS.value]) / PROBED.value**0.5
     faint = math.hypot(*(m * mass for m, mass in zip(misses, fields[_FAINT_MASS.value], strict=True)))
@@ -224,4 +241,4 @@ def probe(job: Job) -> Probe:
         density += 1
     if not statistics.median(fields[_WIDTH.value]) < _WIDEST_LOGITS:
         density = math.nan
-    return Probe(count, not unknown, tokens, entries, hot, frames, report, miss, density)
+    return Verdict(count, not unknown, miss, density)

@@ -13,9 +13,11 @@ from logitless.kernels.product import LOG2E, ROWS, block_product, operand, tanh,
 from logitless.kernels.quantize import FACTS, SHIFT, Frame
 from logitless.kernels.tiles import ceil_div, round_down, round_up, tiles_for
 from logitless.loss.job import Job
-from logitless.loss.screened.exact import CAPPED_CENTRE
 from logitless.loss.screened.probe import ENTRY_PADDING, Probe
 
+# Under a cap, the share of the mean row that is treated as common to all entries: every slope of the
+# cap is within a half of it.
+CAPPED_CENTRE = 0.5
 _CODE_STEP = quantize.STEP
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from logitless.kernels.launch import kernel
 from logitless.kernels.product import LOG2E, ROWS
 from logitless.kernels.quantize import ENERGY, SIZE, STEP
-from logitless.kernels.softmax import NOTHING, log1p_exp_negative, log_sum_exp
+from logitless.kernels.softmax import NOTHING, log_sum_exp, softplus
 from logitless.loss.job import Job
 from logitless.loss.screened import probe
 from logitless.loss.screened.lists import CERTAIN
@@ -73,13 +73,7 @@ def _reference(
 
 
 def reference(
-    job: Job,
-    tokens: Tensor,
-    tiles: int,
-    hot_stats: Tensor,
-    partial_lse: Tensor,
-    stands_for: Tensor,
-    faint: float,
+    job: Job, found: Probe, tiles: int, hot_stats: Tensor, partial_lse: Tensor, faint: float
 ) -> tuple[Tensor, Tensor]:
     """Each token's log-sum-exp, estimated from below, and each tile's bar.
 
@@ -87,8 +81,9 @@ def reference(
     computed exactly: any above `faint`, and any that might be a token's argmax.
     """
     references, bars = hot_stats.new_empty(tiles * ROWS.value), hot_stats.new_empty(tiles)
+    stands_for = first_pass(found.hot, found.entries.shape[0], job.device)[2]
     _reference[(tiles,)](
-        *(tokens, hot_stats, partial_lse, partial_lse.stride(0), stands_for),
+        *(found.tokens, hot_stats, partial_lse, partial_lse.stride(0), stands_for),
         *(faint, _RIVAL_SHARE * job.asked.argmax, references, bars),
     )
     return references, bars
@@ -102,7 +97,7 @@ def _noise(token_step: tl.tensor, token_energy: tl.tensor, entry: tl.tensor, sca
     return tl.sqrt(variance / 12) * tl.abs(scale)
 
 
-@kernel("row_stride", "padding")
+@kernel("row_stride")
 def _close(
     by_entry: tl.tensor,
     by_token: tl.tensor,
@@ -113,7 +108,6 @@ def _close(
     tokens: tl.tensor,
     labels: tl.tensor,
     positions: tl.tensor,
-    padding: tl.tensor,
     hot_stats: tl.tensor,
     references: tl.tensor,
     partial_lse: tl.tensor,
@@ -132,7 +126,7 @@ def _close(
     slot = tile * ROWS + tl.arange(0, ROWS)
     token = tl.load(tokens + slot)
     t, live = tl.maximum(token, 0).to(tl.int64), token >= 0
-    position = tl.load(positions + padding + tl.load(labels + t, live, 0))
+    position = tl.load(positions + tl.load(labels + t, live, 0))
     byte, bar = by_entry + tile.to(tl.int64) * all_entries + position, tl.load(bars + tile)
     in_tail = (position >= hot) & ((tl.load(byte).to(tl.int32) << 23).to(tl.float32, bitcast=True) < bar)
     tl.debug_barrier()  # tokens share labels
@@ -178,12 +172,9 @@ def close(
     Returns each token's likely error in the tail, and the size of its label's row.
     """
     entries = found.entries.shape[0]
-    padding = entries - job.head.vocab
-    order = torch.arange(entries, device=job.device)
-    positions = torch.empty_like(order).scatter_(0, found.entries.long().add_(padding), order)
     tail_errors, label_sizes = torch.empty_like(references), torch.empty_like(references)
     _close[bars.shape](
-        *(*seen, seen.entry_facts.mean(1), found.tokens, job.tokens.labels, positions, padding),
+        *(*seen, seen.entry_facts.mean(1), found.tokens, job.tokens.labels, found.positions),
         *(hot_stats, references, *partials[:4], partials.lse.stride(0), bars, tail_errors, label_sizes),
         *(entries, found.hot, job.head.scale),
     )
@@ -212,7 +203,7 @@ def _audit(
     nll = tl.load(probed + probe.NLL * PROBED).to(tl.float32)
     at, inside = t[:, None] * row_stride + parts, parts < row_stride
     odds = log_sum_exp(tl.load(partial_lse + at, inside, NOTHING), NOTHING) - label_logit
-    error = tl.where(odds > 0, odds, 0.0) + log1p_exp_negative(tl.abs(odds)) - nll
+    error = softplus(odds) - nll
     # Allow half of what rounding the label's logit to bfloat16 does to stock's loss and, where the
     # log-sum-exp is a result too, of what rounding the top logit does to that.
     rounded = tl.abs(label_logit) * tl.load(probed + probe.MISS * PROBED).to(tl.float32)
