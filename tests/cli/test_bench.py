@@ -125,3 +125,18 @@ def test_the_chart_names_every_contender(tmp_path):
     line = ["bench", "loss", "--flat", "--shape", "16x64x300", "--peers", "stock", "--seconds", "0"]
     assert main([*line, "--chart", str(chart)]) == 0
     assert all(word in chart.read_text() for word in ("logitless", "stock", "milliseconds", "16x64x300"))
+
+
+def test_a_smaller_vocabulary_keeps_each_label_and_its_likeliest_rival(tensors):
+    real = heads.Sample(**tensors)
+    small = heads.lift(real, 40, 16, 120)
+    before, after = (torch.nn.functional.linear(x.hidden, x.weight, x.bias) for x in (real, small))
+    assert after.shape == (40, 120)
+    torch.testing.assert_close(after.gather(1, small.labels[:, None]), before.gather(1, real.labels[:, None]))
+    torch.testing.assert_close(after.amax(1), before.amax(1))
+
+
+def test_autocast_rounds_every_contender(head, capsys):
+    options = ["--dtype", "float32", "--autocast", "--peers", "stock"]
+    ours, _, stock = report(capsys, "loss", "--head", head, *options)["results"][0]["rows"]
+    assert 1e-4 < ours["hidden_error"] < 0.05 and 1e-4 < stock["hidden_error"] < 0.05

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from logitless.files import write_tensors
+
 
 class Sample(NamedTuple):
     """A head with hidden states that reached it, and their labels."""
@@ -48,12 +50,10 @@ def capture(model_name: str, text: str, tokens: int, device: torch.device) -> Sa
 
 def save(sample: Sample, path: Path) -> None:
     """Write a safetensors file, with the head as int8 `codes` and a `scale` for each row."""
-    from safetensors.torch import save as serialize
-
     scale = sample.weight.float().abs().amax(1, keepdim=True).clamp(min=1e-30) / 127
     codes = (sample.weight / scale).round().to(torch.int8)
     tensors = {"hidden": sample.hidden.bfloat16(), "labels": sample.labels, "codes": codes, "scale": scale}
-    path.write_bytes(serialize(tensors if sample.bias is None else tensors | {"bias": sample.bias}))
+    write_tensors(path, tensors if sample.bias is None else tensors | {"bias": sample.bias})
 
 
 def load(path: Path) -> Sample:
@@ -79,21 +79,30 @@ def load(path: Path) -> Sample:
 
 
 def lift(sample: Sample, tokens: int, dim: int, vocab: int) -> Sample:
-    """The same distributions at a larger shape, in float32.
+    """The same distributions at another shape, in float32.
 
-    New entries mix two from the less likely half of the vocabulary, all entries are shuffled, a rotation
-    widens both operands, and tokens repeat. Rotating spreads rounding errors more evenly than a real head
-    of that width would: time on lifted heads, and judge accuracy on real ones.
+    A smaller vocabulary keeps the labels and the likeliest entries. In a larger one, new entries mix two
+    from the less likely half, and all are shuffled. A rotation widens both operands, and tokens repeat.
+    Rotating spreads rounding errors more evenly than a real head of that width would: time on lifted heads,
+    and judge accuracy on real ones.
     """
     hidden, weight, labels, bias = sample.to(sample.hidden.device, torch.float32)
     (real_vocab, real_dim), device = weight.shape, weight.device
-    if vocab < real_vocab or dim < real_dim:
+    if dim < real_dim or vocab < len(labels.unique()):
         raise ValueError(f"a head of {real_dim}x{real_vocab} cannot be lifted to the smaller {dim}x{vocab}")
     generator = torch.Generator(device).manual_seed(0)
-    if vocab > real_vocab:
+    if vocab != real_vocab:
         mass = torch.stack(
             [F.linear(part, weight, bias).softmax(1).sum(0) for part in hidden.split(512)]
         ).sum(0)
+    if vocab < real_vocab:
+        kept = mass.index_fill(0, labels, torch.inf).topk(vocab).indices.sort().values
+        weight, bias, labels = (
+            weight[kept],
+            None if bias is None else bias[kept],
+            torch.searchsorted(kept, labels),
+        )
+    if vocab > real_vocab:
         rare = mass.argsort()[: real_vocab // 2]
         parents = rare[torch.randint(len(rare), (2, vocab - real_vocab), generator=generator, device=device)]
         order = torch.randperm(vocab, generator=generator, device=device)

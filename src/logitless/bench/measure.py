@@ -1,6 +1,7 @@
 """Running a task: time, memory and gradient error, beside the bare products and the peers."""
 
 from collections.abc import Callable, Container
+from contextlib import nullcontext
 from functools import partial
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from logitless.bench.heads import Sample
 from logitless.bench.memory import peak_bytes
-from logitless.bench.peers import Scalar, Unfit
+from logitless.bench.peers import OURS_COMPILED, Scalar, Unfit, compiled
 from logitless.bench.tasks import Task
 from logitless.bench.timing import median_ms
 from logitless.loss.record import record_engines
@@ -28,10 +29,13 @@ class Row(NamedTuple):
     note: str = ""
 
 
-def measure(task: Task, sample: Sample, gradients: int, peers: Container[str], seconds: float) -> list[Row]:
+def measure(
+    task: Task, sample: Sample, gradients: int, peers: Container[str], seconds: float, autocast: bool = False
+) -> list[Row]:
     """One row for us, one for the bare products and one a peer.
 
     `gradients` is 0 for forward alone, 1 for a frozen head and 2 for a trained one.
+    `autocast` is to bfloat16.
     """
     device, truth = sample.hidden.device, _true_gradients(task, sample, gradients)
     sample, trained = _differentiable(sample, gradients)
@@ -39,7 +43,8 @@ def measure(task: Task, sample: Sample, gradients: int, peers: Container[str], s
 
     def prepared(name: str, scalar: Scalar) -> Row:
         def run() -> tuple[Tensor, ...]:
-            result = scalar(sample)
+            with torch.autocast(device.type, torch.bfloat16) if autocast else nullcontext():
+                result = scalar(sample)
             return torch.autograd.grad(result, trained) if trained else ()
 
         with record_engines() as engines:
@@ -50,16 +55,19 @@ def measure(task: Task, sample: Sample, gradients: int, peers: Container[str], s
 
     products = task.forward_products + gradients
     rows = [prepared("logitless", task.ours), Row(BARE, note=f"{products} x one product")]
-    for name in filter(peers.__contains__, task.peers):
+    torch.compiler.reset()  # or, after several shapes, it would stop compiling
+    others = {OURS_COMPILED: partial(compiled, task.ours), **task.peers}
+    for name in filter(peers.__contains__, others):
         try:
-            rows.append(prepared(name, task.peers[name]()))
+            rows.append(prepared(name, others[name]()))
         except ImportError as error:
             rows.append(Row(name, note=f"not installed ({error.name})"))
         except Unfit as error:
             rows.append(Row(name, note=str(error)))
         except torch.OutOfMemoryError:
             rows.append(Row(name, note="out of memory"))
-    runs[BARE] = partial(torch.mm, sample.hidden.detach(), sample.weight.detach().T)
+    hidden, weight = (x.detach().bfloat16() if autocast else x.detach() for x in sample[:2])
+    runs[BARE] = partial(torch.mm, hidden, weight.T)
     runs[BARE]()
     times = median_ms(runs, device, seconds)
     times[BARE] *= products

@@ -47,9 +47,15 @@ def _add_op(
     only = op.add_mutually_exclusive_group().add_argument
     only("--frozen", action="store_true", help="no gradient for the head")
     only("--no-grad", action="store_true", help="forward alone")
+    add("--autocast", action="store_true", help="to bfloat16; give --dtype float32 with it")
     add("--softcap", type=float)
     add("--workspace-mib", type=float)
-    add("--peers", nargs="*", choices=peers.NAMES, help="(default: all; on a CPU, all but compile)")
+    add(
+        "--peers",
+        nargs="*",
+        choices=peers.NAMES,
+        help="(default: all but ours compiled; on a CPU, none compiled)",
+    )
     add("--chart", type=Path, metavar="FILE", help="draw the results as .png or .svg; needs matplotlib")
     add_timing(op)
     return op
@@ -59,7 +65,8 @@ def _bench(args: argparse.Namespace) -> int:
     device = chosen_device(args.device)
     names = args.peers
     if names is None:
-        names = [name for name in peers.NAMES if name != "compile" or device.type == "cuda"]
+        left_out = {peers.OURS_COMPILED} if device.type == "cuda" else {peers.OURS_COMPILED, "compile"}
+        names = [name for name in peers.NAMES if name not in left_out]
     options = {name: getattr(args, name) for name in args.options}
     gradients = 0 if args.no_grad else 1 if args.frozen else 2
     state = ("forward alone", "frozen", "trained")[gradients]
@@ -68,7 +75,7 @@ def _bench(args: argparse.Namespace) -> int:
     results, cases = [], {}
     for sample, inputs in chosen_heads(args, device):
         sample = _ignoring(sample, args.ignore)
-        rows = measure(args.task(sample, **options), sample, gradients, names, args.seconds)
+        rows = measure(args.task(sample, **options), sample, gradients, names, args.seconds, args.autocast)
         sizes = [*sample.hidden.shape, len(sample.weight)]
         results.append({"shape": sizes, "inputs": inputs, "rows": [row._asdict() for row in rows]})
         title = f"{'x'.join(map(str, sizes))}, {args.dtype}, {inputs} head, {state}"
@@ -79,6 +86,7 @@ def _bench(args: argparse.Namespace) -> int:
     if args.json:
         settings = options | {
             "dtype": args.dtype,
+            "autocast": args.autocast,
             "frozen": args.frozen,
             "no_grad": args.no_grad,
             "ignore": args.ignore,
