@@ -1,10 +1,12 @@
-"""Markers, and the fixtures that choose an engine. Without one, a CPU takes the portable path."""
+"""Markers and shared fixtures. Without one that chooses an engine, a CPU takes the portable path."""
 
 import os
 
 import pytest
 import torch
+import torch.distributed as dist
 from machine import GPU
+from torch.distributed.device_mesh import init_device_mesh
 
 if not GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
@@ -69,3 +71,23 @@ def ready(request, monkeypatch):
 
 engine = pytest.fixture(ready, name="engine", params=["portable", "dense", "screened"])
 path = pytest.fixture(ready, name="path", params=["portable", "triton"])
+
+
+@pytest.fixture
+def mesh():
+    """A process group of one rank."""
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield init_device_mesh("cpu", (1,))
+    dist.destroy_process_group()
+
+
+@pytest.fixture
+def fresh_accelerate(monkeypatch):
+    """Undoes what a trainer sets for the whole process."""
+    from accelerate.state import AcceleratorState
+
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
+    AcceleratorState._reset_state(reset_partial_state=True)
+    yield
+    AcceleratorState._reset_state(reset_partial_state=True)

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from integrations.tiny_models import character_tokenizer, save_tiny
+from manual import EXAMPLES
 from transformers import AutoModelForCausalLM
 
 from logitless.cli import main
@@ -93,6 +94,15 @@ def test_a_requests_temperature_and_seed_apply_to_a_model_that_is_greedy_by_defa
     assert (
         greedy != reply(temperature=1, seed=1) == reply(temperature=1, seed=1) != reply(temperature=1, seed=2)
     )
+
+
+def test_the_manuals_client(server, folder, monkeypatch):
+    (code,) = (example.code for example in EXAMPLES if "openai" in example.code)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    *opening, request = code.replace(":8000", f":{server[0].base_url.port}").strip().splitlines()
+    names = {"openai": openai, "MODEL": folder}
+    exec("\n".join([*opening, f"answer = {request}"]), names)
+    assert names["answer"].choices[0].message.content.startswith(stock_reply(folder, "Hello"))
 
 
 def test_a_port_in_use_is_refused_before_the_model_loads(folder, capsys):

@@ -1,4 +1,4 @@
-"""The example, the manual's example and the benchmarks run."""
+"""The example and the benchmarks run."""
 
 import json
 import re
@@ -30,13 +30,6 @@ def test_the_example(monkeypatch, capsys, tmp_path):
     losses = [float(loss) for loss in re.findall(r"(\S+) bits", printed)]
     assert len(losses) == 3 and losses[-1] < losses[0]
     assert describe(read_header(tmp_path / "model"))["counter weights"] == 2 * 8 * 3 * 128 * 192
-
-
-def test_the_manuals_example():
-    torch.manual_seed(0)
-    names, page = {}, (ROOT / "docs" / "counter.md").read_text(encoding="utf-8")
-    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL).group(1), names)
-    assert names["loss"] < 0.7 * names["x"].square().mean()
 
 
 def test_the_quality_study_compares_at_equal_memory(monkeypatch, capsys, tmp_path):

@@ -2,7 +2,6 @@
 
 import json
 import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -59,10 +58,3 @@ def test_the_compiled_peer_does_the_same_work():
     lean, stock = denoising._lean_step(*operands), denoising.stock_step(*operands)
     torch.testing.assert_close(lean[1:], stock[1:])
     assert (lean.tokens.bincount(minlength=5) - stock.tokens.bincount(minlength=5)).abs().max() < 160
-
-
-def test_the_manuals_loop():
-    page = (Path(__file__).parents[2] / "docs" / "diffusion.md").read_text()
-    names = {}
-    exec(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
-    assert names["finished"].all() and names["step"] == 1 and torch.equal(names["text"], names["target"])

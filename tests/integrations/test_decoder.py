@@ -1,15 +1,11 @@
 """`Decoder`: its tokens, its logits, and what it does when a step cannot be taken."""
 
-import re
-from pathlib import Path
-
 import pytest
 import torch
 from integrations.generating import STEPS, decoding, generate, prompts
-from integrations.tiny_models import VOCAB, character_tokenizer
+from integrations.tiny_models import VOCAB
 from machine import DEVICE
 
-import logitless
 from logitless.decode import engine
 from logitless.integrations import Decoder
 from logitless.integrations.decoding.body import ModuleBody
@@ -174,19 +170,6 @@ def test_a_step_that_fails_leaves_the_decoder_where_it_was(failing, monkeypatch)
         broken.setattr(PackedHead, failing, fail)
         decoder.step(return_logits=True)
     assert tokens_of(steps + [decoder.step() for _ in range(STEPS - 4)]) == expected
-
-
-def test_the_manuals_example():
-    page = (Path(__file__).parents[2] / "docs" / "decoding.md").read_text()
-    example = next(code for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "Decoder" in code)
-    names = {
-        "logitless": logitless,
-        "model": decoding(),
-        "inputs": prompts(),
-        "tokenizer": character_tokenizer(),
-    }
-    exec(example, names)
-    assert names["tokens"].shape == (3,) and names["logits"].shape == (3, VOCAB)
 
 
 def test_it_works_in_and_out_of_inference_mode():

@@ -2,19 +2,13 @@
 
 import pytest
 import torch
-from accelerate.state import AcceleratorState
 from integrations.tiny_models import VOCAB, assert_fused, batch, twins
 from transformers import Trainer, TrainingArguments
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 STEPS, ACCUMULATION, EVAL_BATCHES = 2, 2, 4
 
-
-@pytest.fixture(autouse=True)
-def fresh_accelerate(monkeypatch):
-    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")  # so that Trainer's own setting is undone
-    yield
-    AcceleratorState._reset_state(reset_partial_state=True)
+pytestmark = pytest.mark.usefixtures("fresh_accelerate")
 
 
 def examples():

@@ -5,7 +5,6 @@ from unittest import mock
 
 import pytest
 import torch
-from accelerate.state import AcceleratorState
 from integrations.launching import run_on_cpu
 from integrations.tiny_models import batch, character_tokenizer, gradients, save_tiny, tiny, twins
 from peft import LoraConfig
@@ -42,12 +41,8 @@ RECIPES = {
 
 
 @pytest.fixture(autouse=True)
-def fresh_state(monkeypatch):
-    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")  # so that Trainer's own setting is undone
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
+def fresh_state(monkeypatch, fresh_accelerate):
     monkeypatch.setattr(utils, "_ChunkedLogProbFunction", STOCK)
-    yield
-    AcceleratorState._reset_state(reset_partial_state=True)
 
 
 @pytest.fixture

@@ -6,7 +6,6 @@ from functools import partial
 import pytest
 import torch
 from accelerate import Accelerator
-from accelerate.state import AcceleratorState
 from integrations.tiny_models import assert_fused, assert_same_step, batch, tiny, twins
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.distributed.fsdp import FullyShardedDataParallel
@@ -17,10 +16,8 @@ import logitless
 
 
 @pytest.fixture
-def accelerator():
-    AcceleratorState._reset_state(reset_partial_state=True)
-    yield Accelerator(cpu=True, mixed_precision="bf16")
-    AcceleratorState._reset_state(reset_partial_state=True)
+def accelerator(fresh_accelerate):
+    return Accelerator(cpu=True, mixed_precision="bf16")
 
 
 @pytest.mark.parametrize("patch_first", [True, False])
