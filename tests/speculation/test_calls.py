@@ -15,6 +15,7 @@ from speculation.speculating import BLOCK, Oracle, drafter_of, plain, trio
 import logitless
 from logitless.dflash import storage
 from logitless.dflash.speculation import Speculator
+from logitless.dflash.speculation_account import Machine
 from logitless.integrations.model_patch import patch_of
 from logitless.integrations.taps import target_of
 
@@ -23,8 +24,7 @@ ENDLESS = {"eos_token_id": None, "pad_token_id": 0}
 
 def without_launches(monkeypatch):
     """Reckon a tiny model's time as a large one's is."""
-    for device in ("_GPU", "_CPU"):
-        monkeypatch.setattr(f"logitless.dflash.speculation_account.{device}", (0, 100))
+    monkeypatch.setattr(Machine, "of", lambda *_: Machine(0, 100))
 
 
 @pytest.mark.parametrize("version", [{}, SECOND], ids=["dflash", "dflash2"])
@@ -171,11 +171,12 @@ def test_a_sidecar_is_added_by_name_and_left_out_once_the_target_has_changed(tmp
     assert report.undrafted_generations == {f"{path} is for another target": 1}
 
 
-def test_a_packed_drafter_is_unpacked_only_while_batches_are_large(always_pays):
+def test_a_packed_drafter_is_unpacked_for_large_batches_and_without_kernels(always_pays, monkeypatch):
     stock = decoding()
     patched, drafter = copy.deepcopy(stock), storage.packed(drafter_of(stock, **SECOND), target_of(stock), 4)
     report, keys = logitless.patch(patched, drafter=drafter), []
-    for batch, bits in ((1, 8), (9, None), (2, 8)):
+    for batch, obstacle, bits in ((1, None, 8), (9, None, None), (2, None, 8), (2, "no Triton", None)):
+        monkeypatch.setattr("logitless.dflash.speculation.unsupported", lambda *_, reason=obstacle: reason)
         assert_same_text(stock, patched, prompts([5] * batch))
         engine = patch_of(patched).kept._engine
         assert engine.drafting.drafter.fc.bits == bits and drafter.fc.bits == 8

@@ -43,6 +43,7 @@ class Engine:
 
     body: Body
     head: PackedHead
+    _seen: Tensor | None
     rows = 1  # that a step reads of each sequence
 
     def __init__(
@@ -189,7 +190,7 @@ class Engine:
         vars(self).pop("head", None)
         self.state = torch.zeros(3, batch, dtype=torch.int64, device=self.device)
         self.seeds = torch.zeros(batch, dtype=torch.int64, device=self.device)
-        self._seen: Tensor | None = None
+        self._seen = None
         self.batch = batch
 
     def _drop_body(self) -> None:

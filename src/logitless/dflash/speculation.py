@@ -18,7 +18,7 @@ from logitless.decode.loop import columns
 from logitless.dflash.choice import Chooser
 from logitless.dflash.context import Context, open_context
 from logitless.dflash.drafter import Drafter
-from logitless.dflash.speculation_account import Account, Work, best_rows, round_cost
+from logitless.dflash.speculation_account import Account, Machine, Work, best_rows, round_cost
 from logitless.dflash.speculation_reference import NON_FINITE
 from logitless.dflash.speculation_selftest import round_path
 from logitless.dflash.target import Target
@@ -46,8 +46,7 @@ class Drafting(NamedTuple):
         if not (packs := _packing_pays(drafter, batch)):
             for _, part in drafter.projections():
                 part.unpack(drafter.dtype)
-        large = head.nbytes >= _LEAST_WORTH_PACKING and not unsupported(head.device, drafter.dtype)
-        bits = 8 if packs and large else None
+        bits = 8 if packs and head.nbytes >= _LEAST_WORTH_PACKING else None
         chooser = Chooser(drafter, target, bits=bits, head_rows=vocab, count=_CANDIDATES)
         read = chooser.matrix.nbytes + sum(part.matrix.nbytes for _, part in drafter.projections())
         work = Work(target.depth + 1, target_bytes), Work(len(drafter.layers) + 1, read)
@@ -58,7 +57,8 @@ class Drafting(NamedTuple):
 
     def cost(self, batch: int, rows: int) -> float:
         """The plain steps that a round is reckoned to take as long as."""
-        return round_cost(*self.work, batch, self.drafter.config.block_size, rows, self.drafter.device)
+        machine = Machine.of(self.drafter.device, self.drafter.dtype)
+        return round_cost(*self.work, batch, self.drafter.config.block_size, rows, machine)
 
     def rows(self, batch: int) -> int:
         """The rows of each block that a round verifies. 1 if the batch is too large for rounds."""
@@ -66,7 +66,9 @@ class Drafting(NamedTuple):
 
 
 def _packing_pays(drafter: Drafter, batch: int) -> bool:
-    return batch == 1 or batch * drafter.config.block_size <= _MOST_PACKED_ROWS
+    """Only the kernels read packed weights as they lie."""
+    few = batch == 1 or batch * drafter.config.block_size <= _MOST_PACKED_ROWS
+    return few and not unsupported(drafter.device, drafter.dtype)
 
 
 class Speculator(Engine):

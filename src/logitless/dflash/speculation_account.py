@@ -10,13 +10,25 @@ import torch
 from logitless.decode.engine import LENGTHS, RUNNING, STATUS
 from logitless.dflash.speculation_reference import NON_FINITE
 
-# For a GPU and a CPU: the bytes that could be read while a layer is launched, and the rows that double the
-# time of a product.
-_GPU, _CPU = (50e6, 192), (5e6, 6)
 _USUAL_CHANCE = 0.8  # that a good drafter's next draft is accepted
-# At first, rounds may lose what so many that keep no draft do, but at most so many steps.
-_TRIAL_ROUNDS, _TRIAL_STEPS = 12, 6
+# At first, rounds may lose what so many that keep no draft do, but at most so many steps, and this share of
+# the call's budget.
+_TRIAL_ROUNDS, _TRIAL_STEPS, _TRIAL_SHARE = 12, 6, 0.05
 _SAVINGS = 8  # a good run saves up to this many times as much
+
+
+class Machine(NamedTuple):
+    """What passes cost on a kind of device."""
+
+    launch_bytes: float  # that could be read while a layer is launched
+    doubling_rows: int  # that double the time of a product
+    repacking: float = 0  # passes over the weights that a product of several rows adds
+
+    @staticmethod
+    def of(device: torch.device, dtype: torch.dtype) -> "Machine":
+        if device.type != "cpu":
+            return Machine(50e6, 192)
+        return Machine(5e6, 10, 1) if dtype is torch.float32 else Machine(5e6, 20)
 
 
 class Work(NamedTuple):
@@ -25,15 +37,15 @@ class Work(NamedTuple):
     layers: int
     weight_bytes: int
 
-    def duration(self, rows: int, device: torch.device) -> float:
-        launch, doubling = _CPU if device.type == "cpu" else _GPU
-        return self.layers * launch + self.weight_bytes * (1 + rows / doubling)
+    def duration(self, rows: int, machine: Machine) -> float:
+        passes = 1 + rows / machine.doubling_rows + (rows > 1) * machine.repacking
+        return self.layers * machine.launch_bytes + self.weight_bytes * passes
 
 
-def round_cost(target: Work, drafter: Work, batch: int, block: int, rows: int, device: torch.device) -> float:
+def round_cost(target: Work, drafter: Work, batch: int, block: int, rows: int, machine: Machine) -> float:
     """The steps that a round takes as long as, if the target reads the first `rows` of each block."""
-    spent = drafter.duration(batch * block, device) + target.duration(batch * rows, device)
-    return spent / target.duration(batch, device)
+    spent = drafter.duration(batch * block, machine) + target.duration(batch * rows, machine)
+    return spent / target.duration(batch, machine)
 
 
 def best_rows(cost: Callable[[int], float], block: int) -> int:
@@ -64,9 +76,9 @@ class Account:
         self.tally = Tally()
         self._starts = self._lengths = lengths
         self._end, self._cost = max(lengths) + budget, cost
-        self._credit = min(_TRIAL_ROUNDS * (cost - 1), _TRIAL_STEPS)
+        trial = min(_TRIAL_ROUNDS * (cost - 1), _TRIAL_STEPS)
+        self._credit, self._most_credit = min(trial, _TRIAL_SHARE * budget), _SAVINGS * trial
         self._progress = 1  # the prompt gives the first token
-        self._most_credit = _SAVINGS * self._credit
         self._unseen: deque[int] = deque()
 
     @property
