@@ -9,8 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from integrations.tiny_models import character_tokenizer, save_tiny
+from integrations.tiny_models import character_tokenizer, save_tiny, tiny
 from manual import EXAMPLES
+from speculation.speculating import drafter_of
 from transformers import AutoModelForCausalLM
 
 from logitless.cli import main
@@ -32,11 +33,13 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(folder, tmp_path_factory):
-    """A client of a running server, and the server's log."""
+    """A client of a running server that has a random drafter, and the server's log."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    log = tmp_path_factory.mktemp("server") / "log"
+    log, drafter = tmp_path_factory.mktemp("server") / "log", tmp_path_factory.mktemp("drafter") / "saved"
+    drafter_of(tiny()).save_pretrained(drafter)
     command = [sys.executable, "-m", "logitless", "serve", folder, "--port", str(port), "--device", "cpu"]
+    command += ["--drafter", str(drafter)]
     with log.open("w") as output, subprocess.Popen(command, stdout=output, stderr=output) as process:
         try:
             deadline = time.monotonic() + 300
@@ -79,6 +82,7 @@ def test_two_requests_at_once_get_stocks_replies_from_our_decoder(server, folder
     assert replies == [stock_reply(folder, text) for text in texts]
     ask("Once more", False)  # so that the first two are certainly in the log
     assert f"generate calls: {served + 2} ({served + 2} eager, 0 stock)" in log.read_text()
+    assert log.read_text().count("acceptance length: ") >= served + 2
 
 
 def test_a_requests_temperature_and_seed_apply_to_a_model_that_is_greedy_by_default(server, folder):

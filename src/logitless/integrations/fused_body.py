@@ -79,7 +79,7 @@ class _Variant(NamedTuple):
     model: Any
     code: frozenset[Any]
     heads: tuple[tuple[int, int], ...]
-    outline: Any
+    outline: Any  # only compared
     few: frozenset[int]
 
 

@@ -13,10 +13,10 @@ from logitless.decode.stack.heads import WRITTEN, head_constants, turned_heads, 
 from logitless.decode.stack.layers import Attention, Cache
 from logitless.decode.stack.overlap import AT_INPUTS, AT_START, AT_SUMS, prefetch, start_next, wait_for_inputs
 from logitless.kernels.launch import kernel
-from logitless.kernels.product import LOG2E, tanh
+from logitless.kernels.product import tanh
+from logitless.kernels.softmax import LOWEST, NOTHING, advance, shifted_exp
 from logitless.kernels.tiles import ceil_div
 
-_LOWEST = tl.constexpr(-1e30)
 _AHEAD = tl.constexpr(2)  # tiles of keys that are fetched before the inputs are ready
 
 
@@ -94,7 +94,7 @@ def attend_in_parts(
     live, channel = row < rows, tl.arange(0, BLOCK)[None, :]
     slot = ((sequence * rows + row) * (HEADS * GROUP) + query_head) * parts + part
     if (begin >= end) & (parts > 1):
-        tl.store(log_sums + slot, _LOWEST, live)
+        tl.store(log_sums + slot, LOWEST, live)
         return
     starts = queries + (sequence * rows + row) * query_stride + query_head * WIDTH
     turned = turned_heads(
@@ -120,7 +120,7 @@ def attend_in_parts(
                 )  # fmt: skip
         tl.debug_barrier()
 
-    top = tl.full((QUERIES,), _LOWEST, tl.float32)
+    top = tl.full((QUERIES,), LOWEST, tl.float32)
     total = tl.zeros((QUERIES,), tl.float32)
     mixed = tl.zeros((QUERIES, BLOCK), tl.float32)
     for first in range(begin, end, parts * KEYS):
@@ -136,12 +136,9 @@ def attend_in_parts(
             visible = (distance >= 0) & (distance < window)
         else:
             visible = (slots < end)[None, :] & (tl.abs(distance) < window)
-        scores = tl.where(visible, scores * LOG2E, float("-inf"))
-        new_top = tl.maximum(top, tl.max(scores, 1))
-        weights, fading = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+        top, weights, fading = advance(tl.where(visible, scores, NOTHING), top)
         total = total * fading + tl.sum(weights, 1)
         mixed = tl.dot(weights.to(value_tile.dtype), value_tile, mixed * fading[:, None])
-        top = new_top
 
     start_next(OVERLAP, handover == AT_SUMS)
     total = tl.maximum(total, 1e-30)
@@ -151,7 +148,7 @@ def attend_in_parts(
         tl.store(out + at, mixed, inside)
     else:
         tl.store(partial + at, mixed, inside)
-        tl.store(log_sums + slot, top + tl.log2(total), live)
+        tl.store(log_sums + slot, top + tl.log(total), live)
 
 
 @kernel("parts")
@@ -169,10 +166,10 @@ def join_parts(
     wait_for_inputs(OVERLAP)
     head, part, channel = tl.program_id(0).to(tl.int64), tl.arange(0, PARTS), tl.arange(0, BLOCK)
     slots = head * parts + part
-    logs = tl.load(log_sums + slots, part < parts, float("-inf"))
+    logs = tl.load(log_sums + slots, part < parts, NOTHING)
     inside = (part < parts)[:, None] & (channel < WIDTH)[None, :]
     mixed = tl.load(partial + slots[:, None] * WIDTH + channel[None, :], inside, 0)
-    weights = tl.exp2(logs - tl.max(logs))
+    weights = shifted_exp(logs)[0]
     mixed = tl.where(weights[:, None] == 0, 0, mixed)  # a part with no keys wrote nothing
     tl.store(
         out + head * WIDTH + channel, tl.sum(mixed * weights[:, None], 0) / tl.sum(weights), channel < WIDTH
