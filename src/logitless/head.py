@@ -37,6 +37,10 @@ class Head(NamedTuple):
         logits = product32(hidden, self.weight.T)
         if self.up is not None and features is not None:
             product32(features, self.up.T, add_to=logits)
+        return self.from_products(logits)
+
+    def from_products(self, logits: Tensor) -> Tensor:
+        """Bias, scale and cap, in place."""
         if self.bias is not None:
             logits += self.bias
         if self.softcap is not None:
