@@ -47,6 +47,7 @@ def main() -> None:
     call = train if args.what == "train" else generate
     print_environment(DEVICE)
     torch.manual_seed(0)
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans each new shape for a quarter of a second
     config = Qwen3Config(
         vocab_size=VOCAB,
         hidden_size=1152,
