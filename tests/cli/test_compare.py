@@ -71,18 +71,9 @@ def test_bad_text(folder, tmp_path, content, message):
         run(folder, "--text", path)
 
 
-@pytest.mark.parametrize(
-    ("option", "value", "message"),
-    [
-        ("--steps", 2, "--steps must be at least 3"),
-        ("--batch-size", 0, "--batch-size must be at least 1"),
-        ("--length", 65, "more than the 64 positions"),
-        ("--learning-rate", "nan", "--learning-rate must be zero or more"),
-    ],
-)
-def test_bad_options(folder, option, value, message):
-    with pytest.raises(ValueError, match=message):
-        run(folder, option, value)
+def test_a_length_past_the_models_positions(folder):
+    with pytest.raises(ValueError, match="more than the 64 positions"):
+        run(folder, "--length", 65)
 
 
 def test_bad_model_folders(folder, tmp_path):

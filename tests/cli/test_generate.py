@@ -59,10 +59,6 @@ def test_a_seed_repeats_a_sampled_reply(folder, capsys):
         (["", "--raw"], "the prompt is empty"),
         (["x" * 40], "only 40 positions"),
         (["caf\udce9"], "not valid UTF-8"),
-        (["Hi", "--max-new-tokens", "0"], "--max-new-tokens must be at least 1"),
-        (["Hi", "--temperature", "nan"], "--temperature must be"),
-        (["Hi", "--top-p", "2"], "--top-p must be between 0 and 1"),
-        (["Hi", "--seed", str(10**30)], "--seed must be between 0 and"),
         (["Hi", "--device", "abacus"], "--device abacus"),
     ],
 )

@@ -3,6 +3,8 @@
 import argparse
 import sys
 
+import torch
+
 from logitless.cli.discovery import modules_with
 
 
@@ -19,7 +21,12 @@ def main(argv: list[str] | None = None) -> int:
     try:
         return args.run(args)
     except ImportError as error:
-        print(f"logitless: {error}; install it, or logitless's `transformers` extra", file=sys.stderr)
+        extra = ", or logitless's `transformers` extra" * (error.name in ("transformers", "safetensors"))
+        print(f"logitless: {error}; install it{extra}", file=sys.stderr)
+    except KeyboardInterrupt:
+        return 130
+    except torch.OutOfMemoryError:
+        print("logitless: out of GPU memory: choose smaller sizes, or pass --device cpu", file=sys.stderr)
     except (ValueError, OSError) as error:
         print(f"logitless: {error}", file=sys.stderr)
     return 2

@@ -14,8 +14,9 @@ from torch import Tensor
 from logitless.bench.memory import peak_bytes
 from logitless.bench.text import read_text
 from logitless.cli.loading import load_config, load_model, load_tokenizer
-from logitless.cli.options import DEFAULT_MODEL, chosen_device
+from logitless.cli.options import DEFAULT_MODEL, at_least, chosen_device
 from logitless.integrations import patch
+from logitless.integrations.taps import position_limit
 
 _MIN_STEPS = 3  # one to warm up, one to time, one to measure memory
 _MAX_CHARACTERS_PER_TOKEN = 64  # bounds how much of a large file is tokenized
@@ -45,10 +46,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", nargs="?", default=DEFAULT_MODEL, help="a Hub name or a local folder (default: %(default)s)")
     add("--text", type=Path, metavar="FILE", help="UTF-8 text (default: text that comes with Python)")
-    add("--steps", type=int, help=f"optimizer steps {defaults('steps')}")
-    add("--batch-size", type=int, help=f"sequences in a step {defaults('batch_size')}")
-    add("--length", type=int, help=f"tokens in a sequence {defaults('length')}")
-    add("--learning-rate", type=float, default=5e-5, help="for AdamW (default: %(default)s)")
+    add("--steps", type=at_least(_MIN_STEPS), help=f"optimizer steps {defaults('steps')}")
+    add("--batch-size", type=at_least(1), help=f"sequences in a step {defaults('batch_size')}")
+    add("--length", type=at_least(2), help=f"tokens in a sequence {defaults('length')}")
+    add("--learning-rate", type=at_least(0, float), default=5e-5, help="for AdamW (default: %(default)s)")
     add("--device", choices=list(_DEFAULTS), help="(default: cuda if there is a GPU)")
 
 
@@ -69,31 +70,19 @@ def run(args: argparse.Namespace) -> int:
         f"{workload.steps} AdamW steps of {workload.batch_size} x {workload.length} tokens",
         flush=True,
     )
-    try:
-        patched = _fine_tune(model, batches, args.learning_rate, "patched")
-        del model
-        gc.collect()
-        stock = _fine_tune(
-            load_model(args.model, workload.dtype, device).train(), batches, args.learning_rate, "stock"
-        )
-    except torch.OutOfMemoryError as error:
-        raise ValueError("out of GPU memory: lower --batch-size or --length") from error
+    patched = _fine_tune(model, batches, args.learning_rate, "patched")
+    del model
+    gc.collect()
+    model = load_model(args.model, workload.dtype, device).train()
+    stock = _fine_tune(model, batches, args.learning_rate, "stock")
     print(f"\n{_tables(stock, patched)}\n\n{report}")
     return 0
 
 
 def _workload(args: argparse.Namespace, device: torch.device) -> Workload:
-    given = {}
-    for name, least in (("steps", _MIN_STEPS), ("batch_size", 1), ("length", 2)):
-        if (value := getattr(args, name)) is not None:
-            if value < least:
-                raise ValueError(f"--{name.replace('_', '-')} must be at least {least}, not {value}")
-            given[name] = value
-    if not args.learning_rate >= 0:
-        raise ValueError(f"--learning-rate must be zero or more, not {args.learning_rate}")
+    given = {name: value for name in ("steps", "batch_size", "length") if (value := getattr(args, name))}
     workload = _DEFAULTS[device.type]._replace(**given)
-    limit = getattr(load_config(args.model).get_text_config(), "max_position_embeddings", None)
-    if limit and 0 < limit < workload.length:
+    if (limit := position_limit(load_config(args.model))) and limit < workload.length:
         if args.length:
             raise ValueError(f"--length {args.length} is more than the {limit} positions of {args.model}")
         return workload._replace(length=limit)

@@ -1,7 +1,6 @@
 """Stream a model's reply to a prompt, and print its speed."""
 
 import argparse
-import math
 import sys
 import time
 from typing import Any
@@ -9,19 +8,12 @@ from typing import Any
 import torch
 
 from logitless.cli.loading import load_config, load_model, load_tokenizer
-from logitless.cli.options import add_device, chosen_device
+from logitless.cli.options import add_device, at_least, chosen_device
 from logitless.dflash.storage import find_sidecar, open_drafter
 from logitless.integrations import Report, patch
-from logitless.integrations.taps import sizes_of
+from logitless.integrations.taps import position_limit, sizes_of
 
-_RANGES = {
-    "max_new_tokens": (1, math.inf),
-    "temperature": (0, 1e30),
-    "top_k": (0, 2**31),
-    "top_p": (0, 1),
-    "min_p": (0, 1),
-    "seed": (0, 2**64 - 1),
-}
+_FILTERS = ("temperature", "top_k", "top_p", "min_p")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,12 +21,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add, own = parser.add_argument, "(default: the model's own)"
     add("prompt", help="a user's message; for a model without a chat template, text to continue")
     add("--raw", action="store_true", help="continue the text, without the chat template")
-    add("--max-new-tokens", type=int, default=256, help="(default: %(default)s)")
-    add("--temperature", type=float, help=f"0 is greedy {own}")
-    add("--top-k", type=int, help=f"0 keeps every token {own}")
-    add("--top-p", type=float, help=own)
-    add("--min-p", type=float, help=own)
-    add("--seed", type=int, help="repeat a sampled reply")
+    add("--max-new-tokens", type=at_least(1), default=256, help="(default: %(default)s)")
+    add("--temperature", type=at_least(0, float, most=1e30), help=f"0 is greedy {own}")
+    add("--top-k", type=at_least(0, most=2**31), help=f"0 keeps every token {own}")
+    add("--top-p", type=at_least(0, float, most=1), help=own)
+    add("--min-p", type=at_least(0, float, most=1), help=own)
+    add("--seed", type=at_least(0, most=2**64 - 1), help="repeat a sampled reply")
     add("--report", action="store_true", help="print what the patch took over")
 
 
@@ -68,13 +60,13 @@ def run(args: argparse.Namespace) -> int:
     options = _options(args)
     tokenizer = load_tokenizer(args.model)
     prompt = _prompt_ids(tokenizer, args)
-    model, report = patched_model(args.model, args)
-    config = model.config.get_text_config()
-    if (positions := getattr(config, "max_position_embeddings", 0) or 0) > 0:
+    if positions := position_limit(load_config(args.model)):
         if len(prompt) >= positions:
             raise ValueError(f"the prompt has {len(prompt)} tokens, and the model only {positions} positions")
         options["max_new_tokens"] = min(args.max_new_tokens, positions - len(prompt))
-    if padding := list(range(len(tokenizer), config.vocab_size)):  # ids that stand for no text
+    model, report = patched_model(args.model, args)
+    vocab = model.config.get_text_config().vocab_size
+    if padding := list(range(len(tokenizer), vocab)):  # ids that stand for no text
         options["suppress_tokens"] = [*(model.generation_config.suppress_tokens or ()), *padding]
     if args.seed is None:
         torch.seed()
@@ -94,16 +86,11 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _options(args: argparse.Namespace) -> dict[str, Any]:
-    given = {name: value for name in _RANGES if (value := getattr(args, name)) is not None}
-    for name, value in given.items():
-        least, most = _RANGES[name]
-        if not least <= value <= most:
-            limits = f"at least {least}" if most == math.inf else f"between {least} and {most}"
-            raise ValueError(f"--{name.replace('_', '-')} must be {limits}, not {value}")
-    given.pop("seed", None)
+    options = {"max_new_tokens": args.max_new_tokens}
     if args.temperature == 0:
-        return {"max_new_tokens": args.max_new_tokens, "do_sample": False}
-    return given | {"do_sample": True} if len(given) > 1 else given
+        return options | {"do_sample": False}
+    filters = {name: value for name in _FILTERS if (value := getattr(args, name)) is not None}
+    return options | filters | {"do_sample": True} if filters else options
 
 
 def _prompt_ids(tokenizer: Any, args: argparse.Namespace) -> list[int]:

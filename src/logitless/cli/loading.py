@@ -41,7 +41,7 @@ def loading(what: str) -> Iterator[None]:
 
     try:
         yield
-    except ImportError:
+    except (ImportError, torch.OutOfMemoryError):
         raise
     except SafetensorError as error:
         raise ValueError(f"cannot load {what}: its weights are truncated or damaged ({error})") from error

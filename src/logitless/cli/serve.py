@@ -9,12 +9,12 @@ from typing import Any
 
 from logitless.cli.generate import add_model, patched_model
 from logitless.cli.loading import load_tokenizer
-from logitless.cli.options import chosen_device
+from logitless.cli.options import at_least, chosen_device
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
-    parser.add_argument("--port", type=int, default=8000, help="(default: %(default)s)")
+    parser.add_argument("--port", type=at_least(1, most=65535), default=8000, help="(default: %(default)s)")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -28,7 +28,7 @@ def run(args: argparse.Namespace) -> int:
     chosen_device(args.device)
     try:
         socket.create_server((LOOPBACK, args.port)).close()
-    except (OSError, OverflowError) as error:
+    except OSError as error:
         raise ValueError(f"cannot listen on --port {args.port}: {error}") from error
     load_tokenizer(args.model)
     with suppress(KeyboardInterrupt):

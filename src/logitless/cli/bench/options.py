@@ -10,7 +10,7 @@ import torch
 from logitless.bench import heads
 from logitless.bench.text import read_text
 from logitless.cli.loading import load_tokenizer, loading
-from logitless.cli.options import DEFAULT_MODEL, add_device
+from logitless.cli.options import DEFAULT_MODEL, add_device, at_least
 
 _DEFAULT_TOKENS = {"cuda": 8192}
 _FEW_TOKENS = 1024
@@ -18,7 +18,7 @@ _FEW_TOKENS = 1024
 
 def add_timing(op: argparse.ArgumentParser) -> None:
     add = op.add_argument
-    add("--seconds", type=float, default=1.0, help="time to spend on each (default: %(default)s)")
+    add("--seconds", type=at_least(0, float), default=1.0, help="to spend on each (default: %(default)s)")
     add("--json", action="store_true")
     add_device(op)
 

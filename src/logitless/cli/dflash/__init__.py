@@ -2,8 +2,6 @@
 
 import argparse
 
-import torch
-
 from logitless.cli.discovery import modules_with
 
 
@@ -17,7 +15,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    try:
-        return args.action(args)
-    except torch.OutOfMemoryError as error:
-        raise ValueError("out of GPU memory: lower the batch sizes, or pass --device cpu") from error
+    return args.action(args)

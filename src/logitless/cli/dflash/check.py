@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 
 from logitless.bench.timing import median_ms
-from logitless.cli.dflash.options import at_least, check_positions, load_pair
-from logitless.cli.options import add_device, chosen_device
+from logitless.cli.dflash.options import check_positions, load_pair
+from logitless.cli.options import add_device, at_least, chosen_device
 from logitless.cli.output import environment, print_environment, print_table
 from logitless.decode.graphs import capture, decoding_mode
 from logitless.dflash.check import Anchor, Finding, Verdict, check_kit

@@ -1,14 +1,13 @@
 """What the drafter's commands take in common."""
 
-import argparse
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from logitless.cli.loading import load_config, load_model
+from logitless.cli.options import at_least
 from logitless.dflash.drafter import Drafter
 from logitless.dflash.storage import Stored
 from logitless.dflash.target import passages
@@ -16,15 +15,6 @@ from logitless.integrations.taps import TappedModel, position_limit, sizes_of
 
 DRAFTER_HELP = "the drafter: a folder or a Hub name"
 _PIECE = 2**16  # characters. A tokenizer takes a hundred times the memory of what it is given.
-
-
-def at_least(least: float, kind: type = int) -> Callable[[str], Any]:
-    def number(text: str) -> Any:
-        if not least <= (value := kind(text)) < (math.inf if kind is float else 2**63):
-            raise argparse.ArgumentTypeError(f"must be {least} or more, and finite, not {text}")
-        return value
-
-    return number
 
 
 def add_count(parser: Any, flag: str, default: int, meaning: str, least: int = 1) -> None:

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from logitless.bench.text import read_text
-from logitless.cli.dflash.options import add_count, at_least, check_positions, prompts_from
+from logitless.cli.dflash.options import add_count, check_positions, prompts_from
 from logitless.cli.loading import load_model, load_tokenizer
-from logitless.cli.options import add_device, chosen_device
+from logitless.cli.options import add_device, at_least, chosen_device
 from logitless.dflash import DrafterConfig
 from logitless.dflash.storage import CONFIG_NAME, WEIGHTS_NAME
 from logitless.dflash.target import Model, Target, Texts
