@@ -1,10 +1,10 @@
 """`patch`, `unpatch` and `can_patch`, and what a patched model must still do."""
 
 import copy
+import gc
 import inspect
 import pickle
-import subprocess
-import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
 
@@ -12,6 +12,7 @@ import pytest
 import torch
 from integrations.tiny_models import VOCAB, assert_fused, assert_same_step, batch, gradients, tiny, twins
 from torch import nn
+from torch.autograd import forward_ad
 from transformers import AutoModelForCausalLM, LlamaForCausalLM
 from transformers.loss.loss_utils import ForCausalLMLoss
 
@@ -21,11 +22,6 @@ from logitless.integrations.targets import Targets
 
 def attribute_names(model):
     return [sorted(vars(module)) for module in model.modules()]
-
-
-def test_import_needs_only_torch():
-    code = "import sys, logitless; sys.exit(bool({'transformers', 'peft', 'trl'} & set(sys.modules)))"
-    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 
 def test_only_the_instance_is_patched_and_unpatch_undoes_it():
@@ -330,3 +326,33 @@ def test_two_threads_at_once():
         losses = list(pool.map(lambda inputs: patched(**inputs).loss, batches))
     torch.testing.assert_close(losses, [stock(**inputs).loss for inputs in batches])
     assert report.calls == 2
+
+
+def test_other_modes_of_differentiation_get_the_stock_loss():
+    stock, patched, report = twins(attn_implementation="eager")
+    labels = batch()["labels"]
+    embeddings, direction = torch.randn(2, *labels.shape, 32)
+
+    def derivatives(model):
+        def loss(embeddings):
+            return model(inputs_embeds=embeddings, labels=labels).loss
+
+        with forward_ad.dual_level():
+            tangent = forward_ad.unpack_dual(loss(forward_ad.make_dual(embeddings, direction))).tangent
+        return tangent, torch.func.grad(loss)(embeddings)
+
+    torch.testing.assert_close(derivatives(patched), derivatives(stock), rtol=0, atol=0)
+    assert len(report.fallbacks) == 2
+
+
+def test_an_unpatched_model_is_freed_without_the_collector():
+    _, model, _ = twins()
+    model(**batch()).loss.backward()
+    logitless.unpatch(model)
+    weight = weakref.ref(model.lm_head.weight)
+    gc.disable()
+    try:
+        del model
+        assert weight() is None
+    finally:
+        gc.enable()

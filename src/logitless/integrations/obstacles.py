@@ -21,6 +21,8 @@ def loss_obstacle(model: Any) -> str | None:
         return f"the model has its own loss_function ({_name(model.loss_function)})"
     if torch._C._are_functorch_transforms_active():
         return "a torch.func transform is running"
+    if torch.autograd.forward_ad._current_level >= 0:
+        return "forward-mode differentiation is on"
     parts = linear_parts(head)
     obstacles = [
         sharding_obstacle(layers[0]),
