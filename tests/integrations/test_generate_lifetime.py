@@ -16,6 +16,7 @@ from machine import DEVICE
 from torch.distributed.fsdp import fully_shard
 
 import logitless
+from logitless.decode import graphs
 from logitless.integrations.decoding import plan
 
 
@@ -115,6 +116,7 @@ def test_the_cache_and_the_head_are_released_without_the_collector(event):
 def test_device_memory_returns_when_training_resumes():
     _, patched, _ = pair(dtype=torch.bfloat16)
     levels = []
+    gc.collect()  # or earlier tests' models go while this one counts
     for _ in range(3):
         for _ in range(2):
             generate(patched.eval())
@@ -141,6 +143,18 @@ def test_a_graph_is_recorded_when_training_has_left_all_memory_in_the_allocators
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert_served(report)
+
+
+@pytest.mark.gpu
+def test_a_graph_does_not_write_to_memory_that_was_freed_with_another():
+    """PyTorch frees a stream's cuBLAS workspace with any graph that was recorded on it."""
+    x, weight = (torch.randn(rows, 16384, dtype=torch.bfloat16, device=DEVICE) for rows in (8, 256))
+    expected = x @ weight.T  # a sum this long is split, through the workspace
+    first, second = (graphs.capture(lambda: x @ weight.T, None) for _ in range(2))
+    del first
+    torch.cuda.empty_cache()
+    bystanders = [torch.zeros(2**25, dtype=torch.uint8, device=DEVICE) for _ in range(4)]
+    assert torch.equal(second(), expected) and not any(map(torch.any, bystanders))
 
 
 def test_training_mode_is_served_and_keeps_nothing_unless_dropout_is_on():
@@ -170,7 +184,8 @@ def test_running_out_of_memory_at_the_start_runs_stock(monkeypatch):
 def test_decoding_goes_on_without_a_packed_head_that_does_not_fit(monkeypatch):
     _, patched, report = pair(dtype=torch.bfloat16)
     expected = generate(copy.deepcopy(patched))
-    monkeypatch.setattr(plan, "free_bytes", lambda device: -1)
+    monkeypatch.setattr(plan.PackedHead, "extra_bytes", lambda *_, **__: 100)
+    monkeypatch.setattr(plan, "free_bytes", lambda device: 199)
     assert torch.equal(generate(patched), expected)
     assert kept_engine(patched).head.bits == 16 and "memory" in report.left_stock["packed head"]
     assert_served(report)

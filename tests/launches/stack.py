@@ -3,8 +3,8 @@ from unittest import mock
 import torch
 from drafters import SECOND, random_drafter
 
-from logitless.decode.stack import selftest, tiles
-from logitless.decode.stack.layers import Cache, Linear
+from logitless.decode.stack import cached, selftest, tiles
+from logitless.decode.stack.layers import Attention, Cache, Linear
 from logitless.decode.stack.packed import pack_matrix
 
 HOMES = ("logitless.decode.stack", "logitless.dflash.fused")
@@ -30,6 +30,8 @@ def launch():
         ),
     ):
         fused.run(stack, x[None], [Cache(*torch.zeros(2, 1, 1, 128, 256, dtype=dtype))], lengths)
+        cache = Cache(*torch.zeros(2, 1, 1, 128, 256, dtype=dtype))
+        cached.attend_cached(x.view(1, 4, 16, 256), Attention(1.0, None), cache, lengths)
         rowwise.gated(x, x, "silu")
         context = FusedContext(random_drafter(**SECOND).to(dtype), x[:4, :64], 1, 16)
         context.add(x[None, :, :128], lengths)

@@ -1,12 +1,13 @@
 """Fused steps of transformers models, against the models' own forward passes."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
 from machine import DEVICE
 
-from logitless.decode.stack import reference
+from logitless.decode.stack import cached, reference
 from logitless.decode.stack.layers import Cache
 from logitless.verify.rule import compare, relative_error
 
@@ -96,6 +97,16 @@ def test_fused_steps(gated_kernels, family, dtype):
     for parameter in model.parameters():  # as an optimizer would
         parameter.neg_()
     assert_steps_are_the_models(model, body)
+
+
+@pytest.mark.parametrize("family", ["phi3", "gemma3_text"])
+def test_a_models_own_modules_attend_through_the_kernel(gated_kernels, family):
+    model = tiny(family)
+    body = ModuleBody(model, Plan(model).layout).sized(2, 14)  # full, as a CPU is shown only what is written
+    with mock.patch.object(cached, "attend_cached", wraps=cached.attend_cached) as attend:
+        assert_steps_are_the_models(model, body)
+    windows = [call.args[1].window for call in attend.call_args_list]
+    assert windows[-2:] == [layer.attention.window for layer in read_stack(model, 14).layers]
 
 
 class Doubled(torch.nn.Linear):

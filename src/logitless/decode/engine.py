@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from logitless.decode.body import Body, Passed
-from logitless.decode.graphs import CaptureError, Replay, capture
+from logitless.decode.graphs import CaptureError, Recorder, Replay
 from logitless.decode.rules import Rules
 from logitless.decode.sizes import bucket
 from logitless.kernels.support import unsupported
@@ -24,7 +24,8 @@ HeadMaker = Callable[[Tensor, int], PackedHead]
 """Makes a head to suit these typical hidden states, so many at a time."""
 
 _KEPT_GRAPHS = 8
-_WORTH_RECORDING = 5  # steps, to come or gone by; recording takes as long as two or three eager ones
+# Recording takes as long as three or four eager steps. It waits until so many may come, or have gone by.
+_STEPS_TO_COME, _STEPS_GONE_BY = 6, 16
 _TYPICAL = 64  # hidden states of the prompts that the head is packed to suit
 _RESERVED_TOKENS = 1024  # a budget beyond this is often never used, so the cache grows when it is
 
@@ -60,7 +61,7 @@ class Engine:
         self._status_after = torch.zeros(vocab, dtype=torch.int64, device=device)
         self._suppressed = torch.zeros(vocab, dtype=torch.bool, device=device)
         self._graphs: dict[Hashable, Replay[Tensor]] = {}
-        self._newest_graph: Replay[Tensor] | None = None  # keeps the pool that all of them share
+        self._recorder = Recorder()
         self._eager_steps = 0  # since the graphs were last dropped
         self._compiled: dict[bool, Hashable] = {}  # the last key of a first step, and of a later one
 
@@ -169,7 +170,7 @@ class Engine:
         result = function()
         if not first:
             self._eager_steps += 1
-            if max(self._eager_steps, self._most - self._longest - 2) >= _WORTH_RECORDING:
+            if self._most - self._longest - 2 >= _STEPS_TO_COME or self._eager_steps >= _STEPS_GONE_BY:
                 self._record(key, function)
         return result
 
@@ -177,7 +178,7 @@ class Engine:
         if len(self._graphs) == _KEPT_GRAPHS:
             del self._graphs[next(iter(self._graphs))]
         try:
-            self._graphs[key] = self._newest_graph = capture(function, self._newest_graph)
+            self._graphs[key] = self._recorder.record(function)
         except CaptureError as error:
             self.graph, self.graph_obstacle = False, str(error)
 
@@ -204,6 +205,8 @@ class Engine:
 
     def _pack(self, hidden: Tensor, lasts: Tensor) -> None:
         """Suit the head to each prompt's last states. A text's first is like no other, so it is left out."""
+        if "head" in vars(self) and self.head.codes is None:
+            return
         back = torch.arange(1 + _TYPICAL // self.batch, device=self.device)
         latest = (lasts - back).clamp_(min=1).minimum(lasts)
         typical = hidden.take_along_dim(latest[..., None], 1).flatten(0, 1)

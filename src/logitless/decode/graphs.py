@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import count
 from threading import RLock
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ T = TypeVar("T")
 aten = torch.ops.aten
 
 RECORDING = RLock()  # one capture at a time in a process
+_INDEXING = aten.index.Tensor, aten.index_put.default, aten.index_put_.default
 _POOLS_BETWEEN_SWEEPS = 16
 _new_pools = count(1)
 
@@ -51,6 +52,16 @@ class Replay(Generic[T]):
         return self.result
 
 
+class Recorder:
+    """Records graphs into one pool, which outlives dropped ones. Each may spoil another's result."""
+
+    _newest: Replay[Any] | None = None
+
+    def record(self, function: Callable[[], T]) -> Replay[T]:
+        replay = self._newest = capture(function, self._newest)
+        return replay
+
+
 def capture(function: Callable[[], T], sibling: Replay[Any] | None) -> Replay[T]:
     """Record a function that has run before. It shares memory with `sibling`, whose result it may spoil."""
     pool = None if sibling is None else sibling.graph.pool()
@@ -74,7 +85,7 @@ def _sweep() -> None:
 def _capture(function: Callable[[], T], pool: Any) -> Replay[T]:
     graph = torch.cuda.CUDAGraph()
     # Not `torch.cuda.graph`, which waits for the device and empties the allocator's cache.
-    with RECORDING, _no_collection(), torch.cuda.stream(_recording_stream(torch.cuda.current_device())):
+    with RECORDING, _no_collection(), _own_workspaces(), torch.cuda.stream(_recording_streams().main):
         graph.capture_begin(pool, capture_error_mode="thread_local")
         try:
             with _NoWaiting():
@@ -103,7 +114,7 @@ def _no_collection() -> Iterator[None]:
 @contextmanager
 def alongside(function: Callable[[], object], device: torch.device) -> Iterator[None]:
     """Call `function` before the block, or, in a graph, on a branch beside it. They must be independent."""
-    branch = _recording_stream(torch.cuda.current_device(), priority=-1) if device.type == "cuda" else None
+    branch = _recording_streams().branch if device.type == "cuda" else None
     if branch is None or not torch.cuda.is_current_stream_capturing():
         function()
         yield
@@ -117,27 +128,64 @@ def alongside(function: Callable[[], object], device: torch.device) -> Iterator[
         torch.cuda.current_stream().wait_stream(branch)
 
 
+class _Streams(NamedTuple):
+    main: torch.cuda.Stream
+    branch: torch.cuda.Stream
+
+
+def _recording_streams() -> _Streams:
+    return _streams_of(torch.cuda.current_device())
+
+
 @cache
-def _recording_stream(device: int, priority: int = 0) -> torch.cuda.Stream:
-    """cuBLAS keeps a workspace for each stream. One first made inside a graph would pin its pool for good."""
-    stream = torch.cuda.Stream(device, priority)
-    with torch.cuda.stream(stream):
-        square = torch.zeros(16, 16, device=device)
-        torch.addmm(square[0], square, square @ square)
-    return stream
+def _streams_of(device: int) -> _Streams:
+    return _Streams(torch.cuda.Stream(device), torch.cuda.Stream(device, priority=-1))
+
+
+@contextmanager
+def _own_workspaces() -> Iterator[None]:
+    """Has cuBLAS take its workspaces from the pool of the graph that is recorded, and from no other.
+
+    PyTorch keeps one for each stream, and frees it with any graph of that stream, and when it compiles. So
+    one from outside the pool could be freed under the graph. Dropping a trivial graph unbinds it.
+    """
+
+    def unbind() -> None:
+        for stream in _recording_streams():
+            with torch.cuda.stream(stream):
+                graph = torch.cuda.CUDAGraph()
+                graph.capture_begin(capture_error_mode="thread_local")
+                unused.zero_()
+                graph.capture_end()
+                graph.reset()
+
+    torch.cuda.current_blas_handle()  # a thread's first cannot be made while recording
+    unused = torch.empty(1, device="cuda")
+    unbind()
+    yield
+    unbind()
 
 
 class _NoWaiting(TorchDispatchMode):
     """Refuses a wait before CUDA can, whose own refusal breaks the process's random generator."""
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # its wrapper takes longer than an operation does
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if _waits(op, args):
+        if _may_wait(op) and _waits(op, args):
             raise RuntimeError(f"`{op.overloadpacket.__name__}` waits for the device")
         return op(*args, **(kwargs or {}))
 
 
-def _waits(op: Any, args: Any) -> bool:
-    if op in (aten.index.Tensor, aten.index_put.default, aten.index_put_.default):
-        return any(index is not None and index.dtype is torch.bool for index in args[1])
+@cache
+def _may_wait(op: Any) -> bool:
     reads = torch.Tag.data_dependent_output in op.tags or torch.Tag.dynamic_output_shape in op.tags
-    return reads and isinstance(args[0], Tensor) and args[0].is_cuda
+    return reads or op in _INDEXING
+
+
+def _waits(op: Any, args: Any) -> bool:
+    if op in _INDEXING:
+        return any(index is not None and index.dtype is torch.bool for index in args[1])
+    return isinstance(args[0], Tensor) and args[0].is_cuda

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from logitless.decode.stack.packed import pack_matrix
+from logitless.decode.stack.tiles import takes_heads
 from logitless.dflash.config import DrafterConfig
 from logitless.dflash.context import Context, PortableContext
 from logitless.dflash.drafter import Drafter
@@ -32,7 +33,7 @@ def obstacle(drafter: Drafter) -> str | None:
     config = drafter.config
     if reason := unsupported(drafter.device, drafter.dtype):
         return reason
-    if config.head_dim % 8 or config.head_dim > 256:
+    if not takes_heads(config.head_dim):
         return f"its heads are {config.head_dim} wide"
     if not all(tensor.is_contiguous() for tensor in (*drafter.parameters(), *drafter.buffers())):
         return "a weight is not contiguous"

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from logitless.decode.stack.layers import Attention, Layer, Linear, Norm, Stack
+from logitless.decode.stack.tiles import takes_heads
 from logitless.integrations.decoding.layout import changing_rotaries, windows_of
 from logitless.integrations.decoding.obstacles import model_obstacle
 from logitless.integrations.decoding.twin import twin_of
@@ -34,7 +35,6 @@ _HOMES = (
     *(f"transformers.models.{name}." for name in FAMILIES),
 )
 _ACTIVATIONS = {"SiLU": "silu", "SiLUActivation": "silu", "GELUTanh": "gelu_tanh"}
-_WIDEST_HEAD = 256
 
 
 class Unreadable(Exception):
@@ -150,7 +150,7 @@ class _Reader:
         return Norm(self._tensor(module.weight), float(epsilon), float(self._gemma))
 
     def _attention(self, module: Any, index: int) -> Attention:
-        if module.head_dim % 8 or module.head_dim > _WIDEST_HEAD:
+        if not takes_heads(module.head_dim):
             raise Unreadable(f"its heads are {module.head_dim} wide")
         if not module.is_causal or not getattr(self._config, "is_causal", True):
             raise Unreadable("its attention is not causal")

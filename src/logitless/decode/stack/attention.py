@@ -177,9 +177,14 @@ def join_parts(
 
 
 def attend(
-    queries: Tensor, keys: Tensor, values: Tensor, attention: Attention, cache: Cache, lengths: Tensor
+    queries: Tensor,
+    keys: Tensor | None,
+    values: Tensor | None,
+    attention: Attention,
+    cache: Cache,
+    lengths: Tensor,
 ) -> Tensor:
-    """Cache the keys and values of `[batch * rows, width]` products, and give each query's mix of values."""
+    """Cache the keys and values of `[batch * rows, width]` products, if any, and give each query's mix."""
     (batch, heads, capacity, width), device = cache.keys.shape, queries.device
     count, query_heads = queries.shape[0], queries.shape[1] // width
     rows, group = count // batch, query_heads // heads
@@ -194,7 +199,7 @@ def attend(
         queries.stride(0),
         keys,
         values,
-        keys.stride(0),
+        0 if keys is None else keys.stride(0),
         *cache,
         out,
         partial,

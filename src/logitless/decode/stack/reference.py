@@ -45,7 +45,7 @@ def _mlp(x: Tensor, layer: Layer) -> Tensor:
 
 
 def _attention(x: Tensor, layer: Layer, cache: Cache, lengths: Tensor) -> Tensor:
-    attention, (batch, heads, capacity, width) = layer.attention, cache.keys.shape
+    attention, (batch, _, _, width) = layer.attention, cache.keys.shape
     positions = lengths[:, None] + torch.arange(x.shape[1], device=x.device)
     queries, keys, values = (
         product(x, linear).unflatten(2, (-1, width)) for linear in (layer.query, layer.key, layer.value)
@@ -54,8 +54,14 @@ def _attention(x: Tensor, layer: Layer, cache: Cache, lengths: Tensor) -> Tensor
     keys = _rotated(normalized(keys, attention.key_norm), positions, attention)
     sequences = torch.arange(batch, device=x.device)[:, None]
     cache.keys[sequences, :, positions], cache.values[sequences, :, positions] = keys, values
+    return product(mixed(queries, attention, cache, lengths), layer.output)
 
-    slots = torch.arange(capacity, device=x.device)
+
+def mixed(queries: Tensor, attention: Attention, cache: Cache, lengths: Tensor) -> Tensor:
+    """The values that `[batch, rows, heads, width]` queries mix, side by side. The cache holds their rows."""
+    (_, heads, capacity, _), device = cache.keys.shape, queries.device
+    positions = lengths[:, None] + torch.arange(queries.shape[1], device=device)
+    slots = torch.arange(capacity, device=device)
     distance = positions[..., None] - slots
     written = distance[:, -1:] >= 0
     visible = (distance >= 0 if attention.causal else written) & (
@@ -66,9 +72,8 @@ def _attention(x: Tensor, layer: Layer, cache: Cache, lengths: Tensor) -> Tensor
     )
     if attention.softcap is not None:
         scores = attention.softcap * torch.tanh(scores / attention.softcap)
-    weights = scores.float().masked_fill(~visible[:, None, None], -torch.inf).softmax(-1).to(x.dtype)
-    mixed = torch.einsum("bhgrk,bhkd->brhgd", weights, cache.values.where(written[..., None], 0))
-    return product(mixed.flatten(2), layer.output)
+    weights = scores.float().masked_fill(~visible[:, None, None], -torch.inf).softmax(-1).to(scores.dtype)
+    return torch.einsum("bhgrk,bhkd->brhgd", weights, cache.values.where(written[..., None], 0)).flatten(2)
 
 
 def _rotated(heads: Tensor, positions: Tensor, attention: Attention) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from logitless.decode.body import Passed
-from logitless.decode.stack import linear, reference, tiles
+from logitless.decode.stack import cached, linear, reference, tiles
 from logitless.decode.stack.layers import Attention, Cache, Layer, Linear, Norm, Stack
 from logitless.verify.rule import compare
 from logitless.verify.selftest import Check, Results
@@ -139,6 +139,8 @@ def checks(device: torch.device) -> Iterator[Check]:
     for dtype in (torch.bfloat16, torch.float16):
         for loaded, options in ((False, "-"), (True, "bias, head norms, window, cap")):
             yield "layers", "triton", dtype, options, partial(self_test, device, dtype, loaded)
+        shapes = cached.Variant(device, dtype, 6, 2, 48)
+        yield "attention", "triton", dtype, "-", partial(cached.self_test, "attention", shapes)
     for bits in (16, 8, 4):
         tile = tiles.product_tile(device, 16, 2**17, 1056, bits, False, False)
         variant = linear.Variant(device, torch.bfloat16, torch.float32, 1056, bits, tile)

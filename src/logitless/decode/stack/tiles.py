@@ -45,6 +45,10 @@ def overlaps(device: torch.device) -> bool:
     return tiles.ptx and tiles.copy_engine
 
 
+def takes_heads(width: int) -> bool:
+    return width % 8 == 0 and width <= 256
+
+
 def row_tile(rows: int) -> int:
     return 1 if rows == 1 else 16 if rows <= 16 else 32
 

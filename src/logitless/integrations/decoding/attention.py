@@ -1,4 +1,4 @@
-"""transformers' `sdpa` attention, without its copies of shared key heads, and the same inside a graph."""
+"""transformers' `sdpa` attention for steps over a static cache: our kernel, or shared key heads uncopied."""
 
 from typing import Any
 
@@ -8,6 +8,10 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import causal_mask_function, sdpa_mask
+
+from logitless.decode.stack import cached
+from logitless.decode.stack.layers import Attention, Cache
+from logitless.integrations.decoding.cache import reach_of
 
 GROUPED = "logitless_sdpa"
 
@@ -20,9 +24,12 @@ def _attend(
     plain = kwargs.get("position_bias") is None and not kwargs.get("dropout")
     if mask is None or mask.shape[1] != 1 or rows == key.shape[2] or not plain:
         return sdpa_attention_forward(module, query, key, value, mask, **kwargs)
+    scale, cache = kwargs.get("scaling") or width**-0.5, Cache(key, value)
+    if (reach := reach_of(mask)) and cached.serves(query, cache):
+        attention = Attention(float(scale), None, window=reach.window)
+        return cached.attend_cached(query, attention, cache, reach.lengths), None
     group = heads // key.shape[1]  # the queries that share a key head become rows of one head
     query = query.reshape(batch, -1, group * rows, width)
-    scale = kwargs.get("scaling") or width**-0.5
     if query.is_cuda and query.dtype is key.dtype is value.dtype and mask.is_floating_point():
         mixed = _by_products(query, key, value, mask, scale)
     else:

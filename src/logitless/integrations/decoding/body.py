@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from logitless.decode.body import Body, Passed
-from logitless.decode.graphs import RECORDING, CaptureError, Replay, capture
+from logitless.decode.graphs import RECORDING, CaptureError, Recorder, Replay
 from logitless.decode.sizes import bucket
 from logitless.integrations.adapters import head_layers
 from logitless.integrations.decoding import layout as shapes
@@ -21,6 +21,7 @@ from logitless.integrations.decoding.cache import SlotCache, slot_masks
 from logitless.integrations.decoding.layout import Layout
 from logitless.integrations.decoding.norms import fuse_norms
 from logitless.integrations.decoding.twin import twin_of
+from logitless.kernels.support import on_device
 
 # cuDNN builds a plan for every new shape, which takes longer than a prompt does.
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -72,6 +73,7 @@ class ModuleBody:
             "batched_mm" if experts == "grouped_mm" and on_gpu else experts,
         )
         self._graph = graph and attention == GROUPED and on_gpu
+        self._recorder = Recorder()
 
     def sized(self, batch: int, capacity: int, smaller: Body | None = None) -> "ModuleBody":
         """A body on the same modules. `smaller` hands over its cache a layer at a time, to spare memory."""
@@ -114,9 +116,8 @@ class ModuleBody:
         if read is tokens or not self._graph:
             return self._prefill(tokens)
         if width not in self._prefills:
-            sibling = next(iter(self._prefills.values()), None)
             try:
-                self._prefills[width] = capture(partial(self._prefill, read), sibling)
+                self._prefills[width] = self._recorder.record(partial(self._prefill, read))
             except CaptureError:
                 self._graph = False
                 return self._prefill(tokens)
@@ -135,6 +136,7 @@ class ModuleBody:
         inputs = {"attention_mask": masks, "position_ids": positions, self._cache_argument: cache}
         with shapes.autocasting(tokens.device, self._layout.autocast), ExitStack() as settings:
             if tokens.is_cuda:
+                settings.enter_context(on_device(tokens.device))
                 settings.enter_context(RECORDING)  # the choice of backends belongs to the process
                 settings.enter_context(sdpa_kernel(_BACKENDS))
             try:

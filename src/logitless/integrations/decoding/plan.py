@@ -62,7 +62,8 @@ class Plan:
         layer, tail = head_layers(self.model)[-1], self.layout.tail
         weight = layer.weight.detach()[: tail.width]
         bias: Tensor | None = None if layer.bias is None else layer.bias.detach()[: tail.width]
-        short = bits is None and 2 * PackedHead.extra_bytes(weight, rows=rows) > free_bytes(self.device)
+        extra = PackedHead.extra_bytes(weight, rows=rows) if bits is None else 0
+        short = extra > 0 and 2 * extra > free_bytes(self.device)
         self.notes["packed head"] = "there is too little free memory" if short else None
         bits = 16 if short else bits
         return PackedHead(

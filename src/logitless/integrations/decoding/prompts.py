@@ -23,12 +23,17 @@ def unpadded(input_ids: Tensor, attention_mask: Tensor | None, vocab: int, devic
     if attention_mask is not None and attention_mask.shape != input_ids.shape:
         raise ValueError("attention_mask must have the shape of input_ids")
     ids = input_ids.to("cpu", torch.int64)
-    real = torch.ones_like(ids, dtype=torch.bool) if attention_mask is None else attention_mask.cpu() != 0
-    if not real[:, -1].all() or (real[:, :-1] > real[:, 1:]).any():
+    real = None if attention_mask is None else attention_mask.cpu() != 0
+    batch, width = ids.shape
+    if real is None or real.all():
+        tokens, lengths = input_ids.long().contiguous(), torch.full((batch,), width, device="cpu")
+    elif real[:, -1].all() and not (real[:, :-1] > real[:, 1:]).any():
+        lengths = real.sum(1)
+        columns = torch.arange(int(lengths.max()), device="cpu") + (width - lengths)[:, None]
+        tokens = ids = ids.gather(1, columns.clamp_(max=width - 1))
+    else:
         raise ValueError("every prompt must have a token, and be padded on the left only")
-    if ((ids < 0) | (ids >= vocab))[real].any():
+    lowest, highest = map(int, ids.aminmax())
+    if lowest < 0 or highest >= vocab:
         raise ValueError(f"input_ids holds an id outside the model's {vocab} embeddings")
-    lengths, width = real.sum(1), ids.shape[1]
-    columns = torch.arange(int(lengths.max()), device="cpu") + (width - lengths)[:, None]
-    tokens = ids.gather(1, columns.clamp_(max=width - 1))
     return Prompts(tokens.to(device), lengths.to(device), lengths.tolist())
