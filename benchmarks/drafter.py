@@ -6,7 +6,6 @@ texts that repeat least is reported apart.
 
 import argparse
 import statistics
-import time
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +14,7 @@ import torch
 
 import logitless
 from logitless.bench.text import read_text
+from logitless.bench.timing import elapsed_ms
 from logitless.cli.dflash.options import add_count, prompts_from
 from logitless.cli.loading import load_model, load_tokenizer
 from logitless.cli.options import add_device, chosen_device
@@ -51,9 +51,10 @@ def decode(model: Any, prompt: torch.Tensor, seed: int, new_tokens: int, tempera
     sampling = {"do_sample": True, "temperature": temperature, "top_k": 0} if temperature else {}
     options = {"max_new_tokens": new_tokens, "do_sample": False, "pad_token_id": 0} | sampling
     torch.manual_seed(seed)
-    start = time.perf_counter()
-    text = model.generate(prompt[None], attention_mask=torch.ones_like(prompt)[None], **options)
-    tokens, seconds = text[0, len(prompt) :].tolist(), time.perf_counter() - start
+    texts: list[torch.Tensor] = []
+    inputs = {"input_ids": prompt[None], "attention_mask": torch.ones_like(prompt)[None]}
+    seconds = elapsed_ms(lambda: texts.append(model.generate(**inputs, **options)), prompt.device) / 1e3
+    tokens = texts[0][0, len(prompt) :].tolist()
     return Call(tokens, seconds, report.rounds, report.round_tokens, report.drafters_dropped)
 
 

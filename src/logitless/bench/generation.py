@@ -1,9 +1,7 @@
 """A model to time `generate` on without a download, and the ways to call it."""
 
 import copy
-import statistics
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -11,7 +9,6 @@ import torch
 from torch import Tensor
 
 from logitless.bench.heads import Sample
-from logitless.bench.timing import synchronize
 from logitless.integrations import Report, patch
 
 QWEN3_SMALL = {"dim": 1024, "vocab": 151936, "layers": 28}  # Qwen3-0.6B
@@ -72,19 +69,3 @@ def contenders(model: Any, peers: list[str]) -> tuple[dict[str, Callable[..., Te
 def prompts(model: Any, batch: int, tokens: int) -> dict[str, Tensor]:
     ids = torch.randint(model.config.vocab_size, (batch, tokens), generator=torch.Generator().manual_seed(0))
     return {"input_ids": ids.to(model.device), "attention_mask": torch.ones_like(ids, device=model.device)}
-
-
-def seconds_of(call: Callable[[], object], device: torch.device) -> float:
-    synchronize(device)
-    start = time.perf_counter()
-    call()
-    synchronize(device)
-    return time.perf_counter() - start
-
-
-def median_seconds(
-    calls: Mapping[str, Callable[[], object]], device: torch.device, repeats: int
-) -> dict[str, float]:
-    """Whole calls, in turns. They take too long for `median_ms`'s six or more of each."""
-    rounds = [{name: seconds_of(call, device) for name, call in calls.items()} for _ in range(repeats)]
-    return {name: statistics.median(times[name] for times in rounds) for name in calls}

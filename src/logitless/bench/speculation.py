@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import pairwise
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 from unittest import mock
 
 import torch
@@ -23,11 +23,6 @@ from logitless.integrations.taps import target_of
 
 _DRAFTER_LAYERS, _MASK_TOKEN = 5, 151669
 _SHARPNESS = 4  # on the queries, so that a block's rows draft different tokens
-
-
-class Timed(NamedTuple):
-    first_ms: float  # until the first token
-    each_ms: float  # for each later round or step
 
 
 @torch.no_grad()
@@ -63,7 +58,7 @@ class Ours:
             drafter = packed(drafter, target_of(model), bits)
         self.report = patch(self.model, drafter=drafter)
 
-    def __call__(self, ids: Tensor, count: int, spare: int, options: Mapping[str, Any]) -> Timed:
+    def __call__(self, ids: Tensor, count: int, spare: int, options: Mapping[str, Any]) -> float:
         """Times `count` rounds or steps. `spare` tokens follow, as rounds differ near the length limit."""
         stamps, report = _Stamps(), self.report
         # A random drafter would soon be dropped. What a round launches does not depend on what it accepts.
@@ -77,7 +72,7 @@ class Ours:
             )
         if refusals := report.stock_generations + report.undrafted_generations:
             raise ValueError(f"no round can be timed, because {next(iter(refusals))}")
-        return stamps.timed(count)
+        return stamps.median_gap_ms(count)
 
     def stages(self, seconds: float) -> tuple[dict[str, float], float]:
         """Milliseconds for each stage of the last call's round alone, and a block's distinct tokens."""
@@ -117,7 +112,7 @@ class Peer:
         theirs.load_state_dict({k: v.to(model.dtype) for k, v in drafter.state_dict().items()}, assign=True)
         self._drafter, self._model = theirs.eval(), model
 
-    def __call__(self, ids: Tensor, count: int, spare: int, options: Mapping[str, Any]) -> Timed:
+    def __call__(self, ids: Tensor, count: int, spare: int, options: Mapping[str, Any]) -> float:
         from dflash.model import dflash_generate
 
         def stamp(*_: object) -> None:
@@ -132,16 +127,7 @@ class Peer:
             dflash_generate(
                 self._drafter, self._model, ids, tokens, None, float(options["do_sample"]), **filters
             )
-        return stamps.timed(count)
-
-
-def median_timings(calls: Mapping[str, Callable[[], Timed]], repeats: int) -> dict[str, Timed]:
-    """The calls take turns."""
-    turns = [{name: call() for name, call in calls.items()} for _ in range(repeats)]
-    return {
-        name: Timed(*map(statistics.median, zip(*(turn[name] for turn in turns), strict=True)))
-        for name in calls
-    }
+        return stamps.median_gap_ms(count)
 
 
 class _Stamps:
@@ -156,7 +142,8 @@ class _Stamps:
     def end(self) -> None:
         pass
 
-    def timed(self, count: int) -> Timed:
-        """The first gap, and the median of the next `count`."""
-        first, *later = (1e3 * (after - before) for before, after in pairwise(self.times))
-        return Timed(first, statistics.median(later[:count]))
+    def median_gap_ms(self, count: int) -> float:
+        """Of `count` rounds or steps after the first token."""
+        return 1e3 * statistics.median(
+            after - before for before, after in pairwise(self.times[1 : count + 2])
+        )

@@ -11,6 +11,7 @@ import torch
 
 from logitless.bench import generation
 from logitless.bench.generation import MODES, OURS, PEERS, QWEN3_SMALL
+from logitless.bench.timing import elapsed_ms, in_turns
 from logitless.cli.bench.options import add_head, chosen_heads
 from logitless.cli.options import add_device, chosen_device
 from logitless.cli.output import print_environment, print_json, print_table
@@ -68,16 +69,17 @@ def _measure(model: Any, args: argparse.Namespace, device: torch.device) -> dict
         inputs = generation.prompts(model, batch, args.prompt_tokens)
         for mode, options in MODES.items():
             for tokens in sorted(args.new_tokens, reverse=True):
-                calls = {
-                    name: partial(generate, **inputs, **options, max_new_tokens=tokens)
+                arguments = inputs | options | {"max_new_tokens": tokens}
+                measures = {
+                    name: partial(elapsed_ms, partial(generate, **arguments), device)
                     for name, generate in generators.items()
                 }
                 case = {"prompts": batch, "mode": mode, "new_tokens": tokens}
-                first_calls.append(case | generation.median_seconds(calls, device, 1))
-                for call in calls.values():
-                    call()  # a second call may still record graphs
-                seconds = generation.median_seconds(calls, device, args.repeats)
-                rates.append(case | {name: batch * tokens / spent for name, spent in seconds.items()})
+                first_calls.append(case | {name: measure() / 1e3 for name, measure in measures.items()})
+                for measure in measures.values():
+                    measure()  # a second call may still record graphs
+                times = in_turns(measures, args.repeats)
+                rates.append(case | {name: 1e3 * batch * tokens / ms for name, ms in times.items()})
     return {"tokens_per_second": rates, "first_call_seconds": first_calls, "report": str(report)}
 
 

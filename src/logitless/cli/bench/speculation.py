@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from logitless.bench import generation
+from logitless.bench.timing import in_turns
 from logitless.cli.bench.options import add_head, add_timing, chosen_heads
 from logitless.cli.dflash.options import add_count
 from logitless.cli.options import chosen_device
@@ -49,7 +50,7 @@ def _bench(args: argparse.Namespace) -> int:
 
 
 def _measure(model: Any, args: argparse.Namespace) -> dict[str, Any]:
-    from logitless.bench.speculation import Ours, Peer, drafter_like, median_timings
+    from logitless.bench.speculation import Ours, Peer, drafter_like
 
     drafter = drafter_like(model, args.block)
     rounds = {f"{bits}-bit drafter": Ours(model, drafter, bits) for bits in args.bits}
@@ -61,8 +62,9 @@ def _measure(model: Any, args: argparse.Namespace) -> dict[str, Any]:
         name: partial(call, ids, args.rounds, args.block, generation.MODES[args.mode])
         for name, call in contenders.items()
     }
-    median_timings(calls, 2)  # compiles and records
-    rows = {name: timed._asdict() for name, timed in median_timings(calls, args.repeats).items()}
+    for call in 2 * [*calls.values()]:  # compiles and records
+        call()
+    rows: dict[str, Any] = {name: {"each_ms": ms} for name, ms in in_turns(calls, args.repeats).items()}
     for name, ours in rounds.items():
         rows[name]["stages_ms"], rows[name]["distinct_tokens"] = ours.stages(args.seconds / 5)
     return {"rows": rows, "report": str(next(iter(rounds.values())).report)}
@@ -81,12 +83,11 @@ def _print(result: dict[str, Any], args: argparse.Namespace) -> None:
             f"{row['each_ms']:.2f}",
             f"{row['each_ms'] / rows[_PLAIN]['each_ms']:.3f}",
             f"{rows[_PEER]['each_ms'] / row['each_ms']:.1f}" if _PEER in rows and name != _PLAIN else "-",
-            f"{row['first_ms']:.1f}",
             *(f"{row['stages_ms'][stage]:.3f}" if "stages_ms" in row else "-" for stage in stages),
         ]
         for name, row in rows.items()
     ]
-    print_table(["", "ms", "x plain step", "faster than dflash", "first token, ms", *stages], table)
+    print_table(["", "ms", "x plain step", "faster than dflash", *stages], table)
     if _PEER not in rows:
         print("The dflash package is timed if it is installed, and for one prompt.")
     print(f"\n{result['report']}")
