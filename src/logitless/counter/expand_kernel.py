@@ -1,5 +1,7 @@
 """Codes to the dense weights that a product reads."""
 
+from functools import cache
+
 import triton.language as tl
 from torch import Tensor
 
@@ -38,13 +40,14 @@ def _expand(
     tl.store(dense + row[:, None] * width + column, weight, inside[:, None] & (column < width))
 
 
-def expand(codes: Tensor, scale: Tensor, ticks: int, dense: Tensor) -> None:
-    rows, width = scale.numel(), dense.shape[-1]
+@cache
+def _layout(rows: int, width: int) -> tuple[int, dict[str, int]]:
     lanes = min(power_of_two(ceil_div(width, 8)), 64)
     height = 256 // lanes
-    _expand[(ceil_div(rows, height) * ceil_div(width, 8 * lanes),)](
-        *(codes, scale, dense, rows, width),
-        TICKS=ticks,
-        ROWS=height,
-        LANES=lanes,
-    )
+    return ceil_div(rows, height) * ceil_div(width, 8 * lanes), {"ROWS": height, "LANES": lanes}
+
+
+def expand(codes: Tensor, scale: Tensor, ticks: int, dense: Tensor) -> None:
+    rows, width = scale.numel(), dense.shape[-1]
+    programs, shape = _layout(rows, width)
+    _expand[(programs,)](codes, scale, dense, rows, width, TICKS=ticks, **shape)

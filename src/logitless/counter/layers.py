@@ -69,9 +69,10 @@ class CounterLinear(nn.Module):
         self.matrix, self.bias = matrix, bias
 
     def forward(self, input: Tensor) -> Tensor:
-        output = product(self.matrix, Feed(), None, _tokens("the input", input, self.matrix.handle))
-        output = output if self.bias is None else output + self.bias.to(output.dtype)
-        return output.view(*input.shape[:-1], self.out_features)
+        matrix, bias = self.matrix, self.bias
+        output = product(matrix, Feed(), None, _tokens("the input", input, matrix.handle))
+        output = output if bias is None else output + bias.to(output.dtype)
+        return output if input.ndim == 2 else output.view(*input.shape[:-1], self.out_features)
 
     @property
     def weight(self) -> Tensor:

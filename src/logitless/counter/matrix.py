@@ -58,7 +58,7 @@ class CounterMatrix(nn.Module):
 
     def changed(self) -> None:
         """Make a backward pass fail if its forward pass saw the earlier weights."""
-        self.revision += 1
+        vars(self)["revision"] += 1  # a module is slow to set attributes
         torch.autograd.graph.increment_version(self.codes)
 
     def extra_repr(self) -> str:

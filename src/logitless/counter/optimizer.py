@@ -18,6 +18,7 @@ from logitless.counter.paths import update
 from logitless.counter.reference import Rule
 
 _NORM_DTYPES = {torch.float16: torch.float32}  # the norm of finite values must not overflow
+_LARGE = 2**24  # weights, from which a norm of its own is faster than a shared launch
 
 
 class CounterOptimizer(torch.optim.Optimizer):
@@ -124,11 +125,13 @@ class CounterOptimizer(torch.optim.Optimizer):
         """1.0 if a gradient of this step is not finite, and otherwise 0.0. None if there is no gradient."""
         norms = []  # a norm is finite only if every row's sum of squares is
         for group in self.param_groups:
-            gradients = [p.grad for p in group["params"] if p.grad is not None]
-            if group["counter"]:  # these are large, and a plain reduction is then the faster
-                norms += [vector_norm(x, dtype=_NORM_DTYPES.get(x.dtype)) for x in gradients]
-            elif gradients:
-                norms += torch._foreach_norm(gradients)
+            together = []
+            for x in (p.grad for p in group["params"] if p.grad is not None):
+                if group["counter"] and (x.numel() > _LARGE or x.dtype in _NORM_DTYPES):
+                    norms.append(vector_norm(x, dtype=_NORM_DTYPES.get(x.dtype)))
+                else:
+                    together.append(x)
+            norms += torch._foreach_norm(together) if together else []
         marks = []  # each is zero if all is well
         if norms:
             marks.append(torch.stack([x.to(norms[0].device) for x in norms]).mul_(0).sum(dtype=torch.float32))

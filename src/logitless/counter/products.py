@@ -85,7 +85,7 @@ class _Product(torch.autograd.Function):
 
 def multiply(rows: Tensor, matrices: Tensor, ends: Tensor | None) -> Tensor:
     if ends is None:
-        return rows @ matrices
+        return torch.mm(rows, matrices)
     if _groupable(rows, *matrices.shape[1:]):
         return grouped_mm(rows.contiguous(), matrices, offs=ends)
     return torch.cat([rows[group] @ matrix for group, matrix in zip(_groups(ends), matrices, strict=True)])
@@ -93,7 +93,7 @@ def multiply(rows: Tensor, matrices: Tensor, ends: Tensor | None) -> Tensor:
 
 def weight_gradient(upstream: Tensor, rows: Tensor, ends: Tensor | None) -> Tensor:
     if ends is None:
-        return upstream.T @ rows
+        return torch.mm(upstream.T, rows)
     if _groupable(rows, upstream.shape[1], rows.shape[1]):
         return grouped_mm(upstream.contiguous().T, rows.contiguous(), offs=ends)
     return torch.stack([upstream[group].T @ rows[group] for group in _groups(ends)])
