@@ -1,23 +1,32 @@
 """Launching Triton kernels with little host work, and compiling them side by side.
 
-Triton's own dispatch takes longer than many of our kernels run. After the first launch of each
-specialization, which goes through Triton, the compiled kernel is called directly.
+Triton's own dispatch takes longer than many of our kernels run, so it only builds each specialization.
+The compiled kernel is then called directly.
 """
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import partial
-from typing import Any
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import torch
 import triton
 from torch import Tensor
 
-_rehearsal: ContextVar[tuple[ThreadPoolExecutor, dict[Any, Future[None]]] | None] = ContextVar(
-    "rehearsal", default=None
-)
+Grid = tuple[int, ...]
+Listener = Callable[["Kernel", Grid, tuple[Any, ...], dict[str, Any]], None]  # arguments, then constants
+diverted: ContextVar[Listener | None] = ContextVar("diverted", default=None)
+
+
+class Build(NamedTuple):
+    """A compiled kernel, launched as `run(*grid, stream, *before, *values, *after)`."""
+
+    run: Callable[..., None]
+    before: tuple[Any, ...]
+    after: tuple[Any, ...]
+    compiled: Any  # owns the loaded code
 
 
 class Kernel:
@@ -25,59 +34,59 @@ class Kernel:
 
     def __init__(self, function: Any) -> None:
         self.function = function
-        self._ready: dict[tuple[Any, ...], Callable[..., None]] = {}
+        self._ready: dict[tuple[Any, ...], Build] = {}
 
-    def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
+    def __getitem__(self, grid: Grid) -> Callable[..., None]:
         return partial(self._launch, (*grid, 1, 1)[:3])
 
-    def _launch(self, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
-        # The key tells apart at least what Triton specializes on.
-        key: list[Any] = [*constants.values()]
-        values = []
-        for value in arguments:
-            kind = type(value)
-            if kind is int:
-                key.append((value >> 31) * 4 + (value == 1) + 2 * (value & 15 == 0))
-            elif value is None or kind is float:
-                key.append(kind)
-            elif isinstance(value, Tensor):
-                tensor, value = value, value.data_ptr()
-                key.append(tensor.dtype if value & 15 == 0 else (tensor.dtype,))
-            else:
-                key.append((value.base.dtype, *value.block_shape))
-            values.append(value)
-        device = tensor.get_device()
-        specialization = (device, *key)
-
-        ready, rehearsal = self._ready.get(specialization), _rehearsal.get()
-        if rehearsal is not None:
-            threads, jobs = rehearsal
-            if ready is None and device >= 0 and (self, specialization) not in jobs:
-                triton.runtime.driver.active.get_current_target()  # its lazy start is not thread-safe
-                jobs[self, specialization] = threads.submit(self._compile, device, grid, arguments, constants)
-        elif ready is not None:
-            ready(grid, values)
+    def _launch(self, grid: Grid, *arguments: Any, **constants: Any) -> None:
+        if (listener := diverted.get()) is not None:
+            return listener(self, grid, arguments, constants)
+        key, values = _read(arguments, constants)
+        build = self._ready.get(key) or self.build(grid, arguments, constants)
+        if build is None:
+            self.function[grid](*arguments, **constants)
         else:
-            compiled = self.function[grid](*arguments, **constants)
-            if compiled is not None:  # the interpreter compiles nothing
-                trailing = [constants[name] for name in self.function.arg_names[len(arguments) :]]
-                self._ready[specialization] = _direct(compiled, device, trailing)
+            run, before, after, _ = build
+            run(*grid, stream_getter()(key[0]), *before, *values, *after)
 
-    def _compile(
-        self, device: int, grid: tuple[int, ...], arguments: tuple[Any, ...], constants: dict[str, Any]
-    ) -> None:
-        with torch.cuda.device(device):
-            self.function.warmup(*arguments, grid=grid, **constants)[grid]  # indexing loads it
+    def build(self, grid: Grid, arguments: tuple[Any, ...], constants: dict[str, Any]) -> Build | None:
+        """What serves these arguments, or None in the interpreter, which compiles nothing."""
+        key = _read(arguments, constants)[0]
+        if key[0] >= 0 and key not in self._ready:
+            with torch.cuda.device(key[0]):
+                compiled = self.function.warmup(*arguments, grid=grid, **constants)
+                if compiled is not None:
+                    compiled[grid]  # indexing loads it
+                    before = compiled.function, compiled.packed_metadata, None, None, None
+                    after = tuple(constants[name] for name in self.function.arg_names[len(arguments) :])
+                    self._ready[key] = Build(compiled.run, before, after, compiled)
+        return self._ready.get(key)
 
 
-def _direct(compiled: Any, device: int, trailing: list[Any]) -> Callable[..., None]:
-    run, function, metadata = compiled.run, compiled.function, compiled.packed_metadata
-    current_stream = triton.runtime.driver.active.get_current_stream
+def _read(arguments: tuple[Any, ...], constants: dict[str, Any]) -> tuple[tuple[Any, ...], list[Any]]:
+    """A key that begins with the device and tells apart what Triton specializes on, and a build's values."""
+    key: list[Any] = [*constants.values()]
+    values = []
+    for value in arguments:
+        kind = type(value)
+        if kind is int:
+            key.append((value == 1 if value & 15 else 2) if -(2**31) <= value < 2**31 else (not value & 15,))
+        elif value is None or kind is float:
+            key.append(kind)
+        elif isinstance(value, Tensor):
+            tensor, value = value, value.data_ptr()
+            key.append((tensor.dtype,) if value & 15 else tensor.dtype)
+        else:
+            key.append((value.base.dtype, *value.block_shape))
+        values.append(value)
+    return (tensor.get_device(), *key), values
 
-    def launch(grid: tuple[int, ...], values: list[Any]) -> None:
-        run(*grid, current_stream(device), function, metadata, None, None, None, *values, *trailing)
 
-    return launch
+@cache
+def stream_getter() -> Callable[[int], int]:
+    """Gives a device's current stream, as a build takes it."""
+    return triton.runtime.driver.active.get_current_stream
 
 
 def kernel(*unspecialized: str) -> Callable[[Callable[..., None]], Kernel]:
@@ -86,15 +95,28 @@ def kernel(*unspecialized: str) -> Callable[[Callable[..., None]], Kernel]:
 
 
 @contextmanager
+def diverting(listener: Listener) -> Iterator[None]:
+    """Launch nothing, and tell `listener` what would be launched. Outputs stay unwritten."""
+    token = diverted.set(listener)
+    try:
+        yield
+    finally:
+        diverted.reset(token)
+
+
+@contextmanager
 def rehearsing() -> Iterator[None]:
-    """Launch nothing, but compile in parallel what would be launched. Outputs stay unwritten."""
-    jobs: dict[Any, Future[None]] = {}
-    with ThreadPoolExecutor() as threads:
-        token = _rehearsal.set((threads, jobs))
-        try:
-            yield
-        finally:
-            _rehearsal.reset(token)
+    """Launch nothing, but compile in parallel what would be launched."""
+    jobs: dict[Any, Future[Build | None]] = {}
+
+    def submit(launched: Kernel, grid: Grid, arguments: tuple[Any, ...], constants: dict[str, Any]) -> None:
+        key = _read(arguments, constants)[0]
+        if key[0] >= 0 and (launched, key) not in jobs:
+            triton.runtime.driver.active.get_current_target()  # its lazy start is not thread-safe
+            jobs[launched, key] = threads.submit(launched.build, grid, arguments, constants)
+
+    with ThreadPoolExecutor() as threads, diverting(submit):
+        yield
     for job in jobs.values():
         job.result()
 
