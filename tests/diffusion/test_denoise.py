@@ -105,7 +105,7 @@ def test_the_screen_draws_few_entries_and_keeps_small_entropies(kernels):
     hidden, weight = problem(8, 128, 6000, spread=2.0)
     hidden = (weight[:8].float() * torch.linspace(4.5, 7, 8, device=DEVICE)[:, None]).to(BF16)
     hidden[0] = weight[0] * 6 + weight[1] * 5.5
-    head, counts = PackedHead(weight, bits=8), []
+    head, counts = PackedHead(weight, bits=8), torch.zeros(1, dtype=torch.int32, device=DEVICE)
     options = options_for(hidden, temperature=0.8)
     ours, again = (engine.denoise(head.head, head.codes, hidden, options, counts) for _ in range(2))
     assert counts[0] < 3000 and all(map(torch.equal, ours, again))

@@ -12,6 +12,8 @@ def launch():
     flags = torch.zeros(64, 512, dtype=torch.bool)
     with rehearsing():
         sample(hidden, stats=True)
+        sample(hidden[:, 1:].contiguous(), temperature=0)
+        PackedHead(weight).sample(weight[:256], temperature=0)
         narrow = PackedHead(weight, bits=6)
         narrow.sample(hidden[:1])
         loaded = PackedHead(weight, bits=8, bias=weight[0], softcap=30.0)

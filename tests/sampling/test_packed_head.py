@@ -9,6 +9,7 @@ from machine import DEVICE
 from logitless import PackedHead, sample
 from logitless.sampling import bits as widths
 from logitless.sampling import layout, reference, selftest
+from logitless.sampling.options import SOME_MASSES
 from logitless.sampling.penalties import Penalties
 
 both_paths = pytest.mark.usefixtures("path")
@@ -33,7 +34,8 @@ def work_done(head, hidden, **options):
     from logitless.sampling.packed import engine
 
     counters = torch.zeros(4, dtype=torch.int32, device=DEVICE)
-    engine.draw(head.head, head.codes, hidden, Penalties(), options_for(hidden, **options), False, counters)
+    own, vocab = options_for(hidden, **options), head.head.vocab
+    engine.draw_screened(own, head.head, head.codes, hidden, Penalties(), SOME_MASSES, vocab - 1, counters)
     return counters[:2].tolist()
 
 
@@ -76,15 +78,51 @@ def test_bias_scale_cap_and_penalties(scale):
 def test_the_screen_spares_most_of_the_head_unless_all_mass_is_needed(kernels, filters):
     hidden, weight = peaked(1, 256, 3000)
     rescored, whole = work_done(PackedHead(weight, bits=8), hidden * 2, **filters)
-    assert not whole and (rescored == 0 if filters.keys() == {"top_p", "temperature"} else 0 < rescored < 600)
+    assert whole if filters.keys() == {"top_p", "temperature"} else not whole and 0 < rescored < 600
+
+
+def test_a_screen_that_keeps_losing_is_tried_ever_more_rarely(kernels):
+    hidden, weight = peaked(1, 64, 300)
+    head, screened = PackedHead(weight, bits=8), []
+    for _ in range(7):
+        screened.append(work_done(head, hidden * 0, temperature=0)[0] > 0)
+    assert screened == [True, True, True, False, True, False, False]
+    for _ in range(2):  # once resting, and once winning again
+        assert head.sample(hidden, temperature=0).tokens == (hidden.double() @ weight.double().T).argmax()
+    assert not head.codes.counters.any()
+
+
+@both_paths
+def test_more_rows_than_are_held_at_once(monkeypatch):
+    monkeypatch.setattr("logitless.sampling.portable._ELEMENTS", 200 * 130)
+    monkeypatch.setattr("logitless.sampling.packed.engine._SPAN", 130)
+    hidden, weight = peaked(133, 32, 200)
+    penalties = {"suppress": normal(133, 200) > 1}
+    assert_full_heads_tokens(PackedHead(weight), hidden, penalties, temperature=0)
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("options", [{"temperature": 0}, {"top_k": 5}, {"temperature": 0.3}, {"min_p": 0.2}])
+def test_a_cpus_rounded_product_hides_no_token(options, seed, monkeypatch):
+    """The logits lie far from zero, so that rounding them makes many ties."""
+    hidden, weight = (x.cpu() for x in peaked(12, 64, 6000))
+    hidden[:, 0], weight[:, 0], flags = 8, 4 + seed * 4, normal(12, 6000, seed=seed).cpu() > 1
+    loaded = {"bias": normal(6000).cpu(), "logit_scale": -0.8, "softcap": 200.0} if seed % 2 else {}
+    penalties = {"suppress": flags[0], "seen": flags, "repetition_penalty": 1.01} if seed > 1 else {}
+    head = PackedHead(weight, **loaded)
+    truth = defined(head.logits(hidden, **penalties), **options)
+    if seed == 0:
+        monkeypatch.delattr("logitless.sampling.portable.logits")  # the whole head is not needed
+    ours = head.sample(hidden, **penalties, **options, seed=0)
+    assert torch.equal(ours.tokens, truth.tokens) and torch.equal(ours.argmax, truth.argmax)
 
 
 @pytest.mark.parametrize("bits", [6, 8])
 def test_hidden_states_aligned_with_the_rounding_errors(kernels, bits):
     """The bound is tight: a rival's coded logit is as far above its true one as it can be, or below."""
-    hidden, weight = peaked(1, 256, 1300)
+    hidden, weight = normal(1, 256, dtype=BF16), normal(1300, 256, seed=1, dtype=BF16, spread=1 / 8)
     head = PackedHead(weight, bits=bits)
-    errors = (weight - layout.restored(head.codes)[:1300]) * head.codes.frame[1] ** 2
+    errors = (weight - layout.restored(head.codes)) * head.codes.frame[1] ** 2
     best = (hidden @ weight.T)[0].topk(4).indices
     push = errors[best] / errors[best].norm(dim=1, keepdim=True)
     # Each row favours one entry by a hair, through a direction that the codes cannot see.
@@ -177,7 +215,7 @@ def test_the_default_width_and_its_memory(kernels, monkeypatch):
     monkeypatch.setattr(PackedHead, "repack", lambda *_: None)
     head = PackedHead(weight)
     assert head.bits == 6 and PackedHead(weight, rows=64).bits == 8
-    assert sum(x.nbytes for x in head.codes) == PackedHead.extra_bytes(weight) < 0.4 * weight.nbytes
+    assert sum(x.nbytes for x in head.codes[:-1]) == PackedHead.extra_bytes(weight) < 0.4 * weight.nbytes
     assert PackedHead(weight, like=normal(64, 512), rows=64).bits == 16
 
     def full(*_):
@@ -206,7 +244,7 @@ def test_the_self_test_rejects_a_broken_screen(kernels, monkeypatch):
 
     def blind(weight, packed):
         code_head(weight, packed)
-        packed.codes[::2] = 0
+        packed.codes[:, ::2] = 0
 
     code_head = codes.code_head
     monkeypatch.setattr(codes, "code_head", blind)

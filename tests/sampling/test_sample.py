@@ -33,14 +33,24 @@ def test_every_filter_in_one_batch(vocab, dtype):
 
 
 @both_paths
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("options", [{"temperature": 0}, {"top_k": 3}, {"min_p": 0.01}])
+def test_rows_at_every_alignment_with_their_best_at_an_edge(dtype, options):
+    logits = normal(8, 383, dtype=dtype)
+    logits[range(8), [0, 382, 127, 128, 255, 382, 0, 256]] = 4 + torch.arange(8, device=DEVICE).to(dtype) % 3
+    ours, truth = sample(logits, seed=0, **options), defined(logits, **options)
+    assert ours.ok.all() and torch.equal(ours.tokens, truth.tokens) and torch.equal(ours.argmax, truth.argmax)
+
+
+@both_paths
 @pytest.mark.parametrize("seed", range(3))
 def test_random_options_on_coarse_logits_with_many_ties(seed):
     draw = torch.rand(4, 8, generator=torch.Generator().manual_seed(seed))
     logits = normal(8, 12_000, seed=seed, spread=2).round() / 2
     top_k = (12_000 ** draw[1] * (draw[1] > 0.2)).long()
-    assert_as_defined(
-        logits, temperature=draw[0] * 2, top_k=top_k, top_p=(draw[2] * 1.3).clamp(max=1), seed=seed
-    )
+    options = {"temperature": draw[0] * 2, "top_p": (draw[2] * 1.3).clamp(max=1), "seed": seed}
+    assert_as_defined(logits, top_k=top_k, **options)
+    assert_as_defined(logits[:2], top_k=5**seed + 1, top_p=0.9, min_p=0.3, seed=seed)
 
 
 @each_filter

@@ -76,7 +76,7 @@ def _in_turn(runs: Iterator[Run]) -> Run:
 
 def _loosened(head: PackedHead) -> PackedHead:
     """With some bounds so wide that their entries are always rescored, as a wider real head's may be."""
-    from logitless.sampling.packed.codes import ERROR
+    from logitless.kernels.quantize import ERROR
 
     assert head.codes is not None
     head.codes.facts[ERROR.value, ::_LOOSENED] *= 1000

@@ -10,6 +10,7 @@ from logitless.sampling.selftest import weight_obstacle
 
 _LEAST_WORTH_PACKING = 2**27  # bytes; a smaller head is read in less time than the screen's launches take
 _MANY_ROWS = 32
+_MOST_SCREENED_ROWS = 64  # more rows share so few entries that the whole head is cheaper
 _TRIED_ROWS = 64
 _USUAL_TOP_K = 50
 _RADIUS = {6: 0.04, 8: 0.01}  # typical, as a share of the product of the operands' norms
@@ -40,10 +41,26 @@ def cheapest_bits(head: Head, like: Tensor, rows: int) -> int:
     together = power_of_two(min(rows, _TRIED_ROWS))
     nearest = gaps.view(together, _TRIED_ROWS // together, -1).amin(0)
     nearest -= _MANY_ROWS_RADIUS * (rows > _MANY_ROWS)
-    overhead = (_LAUNCH_BYTES + _CELL_BYTES * together * head.vocab) / head.weight.nbytes
+    overhead = _overhead(head, together)
     spared = torch.stack([(nearest > radius).float().mean() for radius in _RADIUS.values()])
     shares = (1 - spared ** max(1, rows / _TRIED_ROWS)).tolist()
     costs = {
         bits: bits / 16 + _RESCORING * share + overhead for bits, share in zip(_RADIUS, shares, strict=True)
     }
     return min((cost, bits) for bits, cost in (costs | {16: 1.0}).items())[1]
+
+
+def most_listed(head: Head, bits: int, rows: int, frugal: bool) -> int:
+    """How many entries a screened draw may rescore before the whole head is cheaper; 0 for no screen.
+
+    A `frugal` one also counts what the screen itself has cost.
+    """
+    if rows > _MOST_SCREENED_ROWS:
+        return 0
+    spent = bits / 16 + _overhead(head, rows) if frugal else 0
+    return max(0, int(head.vocab * (1 - spent) / _RESCORING))
+
+
+def _overhead(head: Head, rows: int) -> float:
+    """The screen's other costs, as a share of a full pass."""
+    return (_LAUNCH_BYTES + _CELL_BYTES * rows * head.vocab) / head.weight.nbytes

@@ -8,10 +8,11 @@ import triton.language as tl
 from torch import Tensor
 
 from logitless.kernels.launch import kernel
-from logitless.kernels.softmax import LOWEST, NOTHING, entropy_share, part_entropy
+from logitless.kernels.replay import replayed
+from logitless.kernels.softmax import NOTHING, entropy_share, part_entropy
 from logitless.kernels.tiles import ceil_div, power_of_two, tiles_for
 from logitless.sampling.gumbel_kernels import TILE, noise_bound
-from logitless.sampling.options import Options, Sampled
+from logitless.sampling.options import ARGMAX, CROWD, SOME_MASSES, STATS, Options, Sampled
 from logitless.sampling.search import (
     LAST,
     MASS_UNIT,
@@ -28,20 +29,35 @@ EVERYTHING = tl.constexpr(float("inf"))
 _PART = tl.constexpr(32)  # tiles that one program surveys
 _REACH = tl.constexpr(3.5)  # a few dozen tiles promise within this of the most
 _GRAINS = {torch.bfloat16: 16, torch.float16: 13, torch.float32: 0}
-_SWEEP = tl.constexpr(64)  # tiles that the search reads at a time
 
 
 class Proof(NamedTuple):
     """For logits that are exact only where they reach their tile's floor, and upper bounds elsewhere."""
 
-    floors: Tensor  # [rows, tiles]; a row's first becomes +inf once its token is proven
-    undecided: Tensor  # becomes 1 if any is not
+    floors: Tensor  # [rows, tiles]
+    undecided: Tensor  # becomes 1 if a row's token is not proven
+    wanted: Tensor  # the search runs unless this is 0
 
 
 @triton.jit
 def nan_first(logits: tl.tensor) -> tl.tensor:
     """A GPU's maximum would pass over NaN."""
     return tl.where(logits == logits, logits, EVERYTHING)
+
+
+@triton.jit
+def _skewed_tops(
+    logits: tl.tensor, start: tl.tensor, vocab: tl.tensor, tile: tl.tensor, RUN: tl.constexpr
+) -> tl.tensor:
+    """The tiles' maxima for a row at any `start`, from wide loads of the aligned runs that they overlap."""
+    skew, lane, extra = (start % RUN).to(tl.int32), tl.arange(0, TILE)[None, :], tl.arange(0, RUN)[None, :]
+    first, left = logits + start // RUN * RUN + tile[:, None] * TILE, vocab + skew - tile[:, None] * TILE
+    readable = (left + RUN - 1) // RUN * RUN
+    body = tl.load(first + lane, lane < readable).to(tl.float32)
+    tail = tl.load(first + TILE + extra, extra + TILE < readable).to(tl.float32)
+    body = tl.where((lane >= skew) & (lane < left), nan_first(body), NOTHING)
+    tail = tl.where((extra < skew) & (extra + TILE < left), nan_first(tail), NOTHING)
+    return tl.maximum(tl.max(body, 1), tl.max(tail, 1))
 
 
 @kernel("tiles")
@@ -53,6 +69,7 @@ def _survey(
     settings: tl.tensor,
     tops: tl.tensor,
     parts: tl.tensor,
+    RUN: tl.constexpr,
 ) -> None:
     count = tl.cdiv(tiles, _PART)
     row, tile = (
@@ -60,8 +77,11 @@ def _survey(
         tl.program_id(0) % count * _PART + tl.arange(0, _PART),
     )
     ids = tile[:, None] * TILE + tl.arange(0, TILE)[None, :]
-    x = tl.load(logits + row * stride + ids, ids < vocab, NOTHING).to(tl.float32)
-    tile_tops = tl.max(nan_first(x), 1)
+    if RUN == 1:
+        x = tl.load(logits + row * stride + ids, ids < vocab, NOTHING).to(tl.float32)
+        tile_tops = tl.max(nan_first(x), 1)
+    else:
+        tile_tops = _skewed_tops(logits, row * stride, vocab, tile, RUN)
     tl.store(tops + row * tiles + tile, tile_tops, tile < tiles)
     if parts is not None:
         top = tl.max(tile_tops)
@@ -75,15 +95,16 @@ def _survey(
 
 
 @triton.jit
-def _statistics(
-    parts: tl.tensor, count: tl.tensor, top: tl.tensor, coldness: tl.tensor, PARTS: tl.constexpr
+def joined(
+    tops: tl.tensor, log_masses: tl.tensor, entropies: tl.tensor, top: tl.tensor, coldness: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The log-sum-exp of the scaled logits, less their top, and their entropy."""
-    part = tl.arange(0, PARTS)
-    own, live = parts + part * 3, part < count
-    part_lse = (tl.load(own, live, NOTHING) - top) * coldness + tl.load(own + 1, live, 0.0)
-    lse = tl.log(tl.sum(tl.exp(part_lse)))
-    return lse, tl.sum(entropy_share(tl.maximum(part_lse, LOWEST), tl.load(own + 2, live, 0.0), lse))
+    """The log of the mass, relative to `top`, and the entropy of parts along the last axis.
+
+    A part's mass is relative to its own top. Tops are subtracted before scaling, so any coldness works.
+    """
+    part_lse = (tops - top) * coldness + log_masses
+    lse = tl.log(tl.sum(tl.exp(part_lse), -1))
+    return lse, tl.sum(entropy_share(part_lse, entropies, lse), -1)
 
 
 @kernel("tiles")
@@ -98,81 +119,97 @@ def _finish(
     listed: tl.tensor,
     floors: tl.tensor,
     undecided: tl.tensor,
+    wanted: tl.tensor,
     tokens: tl.tensor,
     oks: tl.tensor,
     argmaxes: tl.tensor,
     log_probs: tl.tensor,
     entropies: tl.tensor,
     TILES: tl.constexpr,
+    SWEEP: tl.constexpr,
     GRAIN: tl.constexpr,
     PTX: tl.constexpr,
 ) -> None:
+    """Without `settings`, every row is greedy. The search reads `SWEEP` tiles at a time."""
     row = tl.program_id(0).to(tl.int64)
     if floors is not None:
         floors += row * tiles
-        if tl.load(floors) == EVERYTHING:
+        if tl.load(wanted) == 0:
             return
-    logits, tops, listed = logits + row * stride, tops + row * tiles, listed + row * tiles
+    logits, tops = logits + row * stride, tops + row * tiles
     tile = tl.arange(0, TILES)
     tile_tops = tl.load(tops + tile, tile < tiles, NOTHING)
-    coldness = coldness_of(settings, row)
-    k, top_p, depth = filters_of(settings, row)
-    first_key, second_key = keys_of(settings, row)
+    if settings is not None:
+        coldness, valid = coldness_of(settings, row), is_valid(settings, row)
+        k, top_p, depth = filters_of(settings, row)
+        first_key, second_key = keys_of(settings, row)
     top = tl.max(tile_tops)
     ids = tl.min(tl.where(tile_tops == top, tile, LAST)) * TILE + tl.arange(0, TILE)
     best_tile = nan_first(tl.load(logits + ids, ids < vocab, NOTHING).to(tl.float32))
     argmax = tl.min(tl.where(best_tile == top, ids, vocab - 1))
-    ok = (tl.abs(top) < EVERYTHING) & is_valid(settings, row)
+    ok = tl.abs(top) < EVERYTHING
 
     lse, entropy = tl.cast(0.0, tl.float32), 0.0
     if parts is not None:
         part_count = tl.cdiv(tiles, _PART)
-        lse, entropy = _statistics(parts + row * part_count * 3, part_count, top, coldness, TILES // _PART)
+        part = tl.arange(0, TILES // _PART)
+        own, live = parts + (row * part_count + part) * 3, part < part_count
+        lse, entropy = joined(
+            tl.load(own, live, NOTHING),
+            tl.load(own + 1, live, 0.0),
+            tl.load(own + 2, live, 0.0),
+            top,
+            coldness,
+        )
 
-    token, value, proven = argmax, top, k >= 0
-    if ok & (k != 1):
-        cut, tied, mass = tl.cast(NOTHING, tl.float32), k < 0, tl.exp(lse) * MASS_UNIT
-        if k > 0:
-            cut = reached_by(tile_tops, top, k, GRAIN)
-            count = list_tiles(listed, (tile_tops >= cut) & (tile < tiles))
-            cut = kth_cut(logits, vocab, listed, count, cut, top, k, _SWEEP, GRAIN)
-            reaching, their_mass = ahead_of(logits, vocab, listed, count, cut, LAST, top, coldness, _SWEEP)
-            tied = reaching > k
-            mass = (their_mass - tl.maximum(reaching - k, 0) * mass_of(cut, top, coldness)).to(tl.float32)
-            if floors is not None:
-                floor = tl.load(floors)
-                if cut < floor:
-                    proven = ahead_of(logits, vocab, listed, count, floor, LAST, top, 1.0, _SWEEP)[0] >= k
-        budget = tl.where(top_p < 1, top_p * mass, EVERYTHING)
+    token, value, proven = argmax, top, row >= 0
+    if settings is not None:
+        ok, listed = ok & valid, listed + row * tiles
+        if ok & (k != 1):
+            cut, tied, mass = tl.cast(NOTHING, tl.float32), k < 0, tl.exp(lse) * MASS_UNIT
+            if k > 0:
+                cut = reached_by(tile_tops, top, k, GRAIN)
+                count = list_tiles(listed, (tile_tops >= cut) & (tile < tiles))
+                cut = kth_cut(logits, vocab, listed, count, cut, top, k, SWEEP, GRAIN)
+                reaching, their_mass = ahead_of(logits, vocab, listed, count, cut, LAST, top, coldness, SWEEP)
+                tied = reaching > k
+                mass = (their_mass - tl.maximum(reaching - k, 0) * mass_of(cut, top, coldness)).to(tl.float32)
+                if floors is not None:
+                    floor = tl.load(floors)
+                    if cut < floor:
+                        proven = ahead_of(logits, vocab, listed, count, floor, LAST, top, 1.0, SWEEP)[0] >= k
+            budget = tl.where(top_p < 1, top_p * mass, EVERYTHING)
 
-        # A winner that the filters refuse rules out all that rank after it, and the race is run again.
-        place, racing = tl.cast(LAST, tl.int32), ok
-        scaled, reach = (tile_tops - top) * coldness, tl.where((k > 0) & (k <= _SWEEP), EVERYTHING, _REACH)
-        promise = tl.where(scaled >= depth, scaled + noise_bound(first_key, second_key, tile, PTX), NOTHING)
-        while racing:
-            token = race(
-                logits,
-                vocab,
-                listed,
-                tl.where(tile_tops >= cut, promise, NOTHING),
-                reach,
-                top,
-                coldness,
-                depth,
-                first_key,
-                second_key,
-                cut,
-                place,
-                _SWEEP // 2,
-                PTX,
+            # A winner that the filters refuse rules out all that rank after it, and the race is run again.
+            place, racing = tl.cast(LAST, tl.int32), ok
+            scaled, reach = (tile_tops - top) * coldness, tl.where((k > 0) & (k <= SWEEP), EVERYTHING, _REACH)
+            promise = tl.where(
+                scaled >= depth, scaled + noise_bound(first_key, second_key, tile, PTX), NOTHING
             )
-            value = tl.load(logits + token).to(tl.float32)
-            racing = (token != argmax) & (tied | (top_p < 1))
-            if racing:
-                rivals = list_tiles(listed, tile_tops >= value)
-                rank, ahead = ahead_of(logits, vocab, listed, rivals, value, token, top, coldness, _SWEEP)
-                racing = ((k > 0) & (rank >= k)) | (ahead.to(tl.float32) >= budget)
-            cut, place = value, token
+            while racing:
+                token = race(
+                    logits,
+                    vocab,
+                    listed,
+                    tl.where(tile_tops >= cut, promise, NOTHING),
+                    reach,
+                    top,
+                    coldness,
+                    depth,
+                    first_key,
+                    second_key,
+                    cut,
+                    place,
+                    SWEEP // 2,
+                    PTX,
+                )
+                value = tl.load(logits + token).to(tl.float32)
+                racing = (token != argmax) & (tied | (top_p < 1))
+                if racing:
+                    rivals = list_tiles(listed, tile_tops >= value)
+                    rank, ahead = ahead_of(logits, vocab, listed, rivals, value, token, top, coldness, SWEEP)
+                    racing = ((k > 0) & (rank >= k)) | (ahead.to(tl.float32) >= budget)
+                cut, place = value, token
 
     tl.store(tokens + row, token)
     tl.store(oks + row, ok)
@@ -182,8 +219,6 @@ def _finish(
         tl.store(entropies + row, tl.where(ok, entropy, float("nan")))
     if floors is not None:
         proven &= (top >= tl.load(floors + argmax // TILE)) & (value >= tl.load(floors + token // TILE))
-        tl.debug_barrier()
-        tl.store(floors, EVERYTHING, proven)
         tl.store(undecided, 1, ~proven)
 
 
@@ -192,44 +227,52 @@ def table_size(tiles: int) -> int:
     return max(2048, power_of_two(tiles))
 
 
-def survey(logits: Tensor, settings: Tensor, masses: bool) -> tuple[Tensor, Tensor | None]:
+def survey(logits: Tensor, settings: Tensor | None, masses: bool) -> tuple[Tensor, Tensor | None]:
     """Each tile's maximum and, with `masses`, each part's maximum, log-sum-exp and entropy."""
     rows, vocab = logits.shape
     tiles = ceil_div(vocab, TILE.value)
     count = ceil_div(tiles, _PART.value)
-    tops, parts = settings.new_empty(rows, tiles), settings.new_empty(rows, count, 3) if masses else None
-    _survey[(rows * count,)](logits, logits.stride(0), vocab, tiles, settings, tops, parts)
+    tops = logits.new_empty(rows, tiles, dtype=torch.float32)
+    parts = tops.new_empty(rows, count, 3) if masses else None
+    # Sums must not depend on where a row starts.
+    skewed = not masses and logits.stride(0) % 16 != 0 and logits.data_ptr() % 16 == 0
+    _survey[(rows * count,)](
+        *(logits, logits.stride(0), vocab, tiles, settings if masses else None, tops, parts),
+        RUN=16 // logits.itemsize if skewed else 1,
+    )
     return tops, parts
 
 
 def finish(
     logits: Tensor,
-    settings: Tensor,
+    settings: Tensor | None,
     tops: Tensor,
     parts: Tensor | None,
     out: Sampled,
     proof: Proof | None = None,
 ) -> Sampled:
     rows, tiles = tops.shape
-    listed = torch.empty_like(tops, dtype=torch.int32)
+    listed = None if settings is None else torch.empty_like(tops, dtype=torch.int32)
     _finish[(rows,)](
         *(logits, logits.stride(0), logits.shape[1], tiles, settings, tops, parts, listed),
-        *(proof or (None, None)),
+        *(proof or (None, None, None)),
         *out,
-        TILES=table_size(tiles),
         GRAIN=_GRAINS[logits.dtype],
         PTX=tiles_for(logits.device).ptx,
-        num_warps=16,
+        **_search_shape(rows, tiles, settings is None),
     )
     return out
 
 
-def draw(logits: Tensor, options: Options, stats: bool) -> Sampled:
-    logits = logits if logits.stride(1) == 1 else logits.contiguous()
-    settings = settle(options, len(logits), logits.shape[1], logits.device)
-    return finish(
-        logits,
-        settings,
-        *survey(logits, settings, stats or options.may_need_all_mass(logits.shape[1])),
-        Sampled.unwritten(settings, stats),
-    )
+def _search_shape(rows: int, tiles: int, greedy: bool) -> dict[str, int]:
+    """A few rows want a short wait, and a crowd wants several programs on each multiprocessor."""
+    warps = 4 if greedy else 8 if rows >= CROWD else 16
+    return {"TILES": table_size(tiles), "SWEEP": 4 * warps, "num_warps": warps}
+
+
+@replayed
+def draw(options: Options, logits: Tensor, needs: int) -> Sampled:
+    """Each row of `logits` is contiguous."""
+    settings = None if needs == ARGMAX else settle(options, len(logits), logits.shape[1], logits.device)
+    tops, parts = survey(logits, settings, needs >= SOME_MASSES)
+    return finish(logits, settings, tops, parts, Sampled.unwritten(logits, needs == STATS))

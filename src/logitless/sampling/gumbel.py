@@ -20,16 +20,19 @@ def exponential(bits: Tensor) -> Tensor:
 
 def gumbel(seeds: Tensor, steps: Tensor, ids: Tensor) -> Tensor:
     """The noise of `ids`, which broadcast against `[rows, 1]`."""
-    first, second = stream_keys(seeds[:, None], steps[:, None])
+    return keyed_gumbel(*stream_keys(seeds[:, None], steps[:, None]), ids)
+
+
+def keyed_gumbel(first: Tensor, second: Tensor, ids: Tensor) -> Tensor:
     tile = TILE_INDICES + ids // TILE * 2
-    shortest = exponential(keyed_bits(first, second, tile)) / TILE
-    lucky = keyed_bits(first, second, tile + 1) % TILE == ids % TILE
-    return -torch.log(shortest + exponential(keyed_bits(first, second, ids)).masked_fill(lucky, 0))
+    bits = keyed_bits(first, second, torch.stack([ids, tile, tile + 1]).view(3, -1, ids.shape[-1]))
+    fresh, shortest = exponential(bits[:2])
+    return -torch.log(shortest / TILE + fresh.masked_fill((bits[2] - ids) % TILE == 0, 0))
 
 
-def tile_peaks(seeds: Tensor, steps: Tensor, tiles: int) -> tuple[Tensor, Tensor]:
-    """Each tile's largest noise, and the id that has it."""
-    first, second = stream_keys(seeds[:, None], steps[:, None])
-    tile = torch.arange(tiles, device=seeds.device)
-    peaks = -torch.log(exponential(keyed_bits(first, second, TILE_INDICES + tile * 2)) / TILE)
-    return peaks, tile * TILE + keyed_bits(first, second, TILE_INDICES + tile * 2 + 1) % TILE
+def tile_peaks(first: Tensor, second: Tensor, tiles: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Each tile's largest noise, and the lane that has it."""
+    bits = keyed_bits(
+        first, second, torch.arange(TILE_INDICES, TILE_INDICES + 2 * tiles, device=device)[None]
+    )
+    return -torch.log(exponential(bits[:, ::2]) / TILE), bits[:, 1::2] % TILE

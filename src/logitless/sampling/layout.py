@@ -1,4 +1,4 @@
-"""The memory of a packed head. `packed/codes.py` explains and fills it."""
+"""The memory of a packed head. `packed/codes.py` fills it."""
 
 import math
 from typing import NamedTuple
@@ -6,34 +6,35 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from logitless.kernels.tiles import ceil_div
+from logitless.kernels.tiles import ceil_div, power_of_two, round_up
 from logitless.sampling.options import TILE
 
-UNIT = 256  # channels
-_PLANES = {6: (3, 64), 8: (2, 128)}  # a unit's stored planes, and their width
+_UNITS = {6: 256, 8: 16}  # a row is padded to a whole number of so many channels
 FACTS = 5
+COUNTERS = 4
 _SURVEYED = 2048  # rows whose spread stands for a matrix's
 
 
 class Codes(NamedTuple):
-    codes: Tensor
+    codes: Tensor  # a row of int8 for each entry
     facts: Tensor  # [FACTS, entries rounded up to whole tiles]
     frame: Tensor  # [4, dim]: the head's centre and gain, and the hidden states'
+    counters: Tensor  # how the next draw's start, which tells it how the last ones fared
+    bits: int
 
     @property
-    def bits(self) -> int:
-        return self.codes.shape[2] * self.width * 8 // UNIT
-
-    @property
-    def width(self) -> int:
-        return self.codes.shape[4]
+    def channels(self) -> int:
+        return self.codes.shape[1] * 8 // self.bits
 
 
 def _shapes(weight: Tensor, bits: int) -> list[tuple[tuple[int, ...], torch.dtype]]:
-    tiles, dim = ceil_div(len(weight), TILE), weight.shape[1]
-    planes, width = _PLANES[bits]
-    codes = (tiles, ceil_div(dim, UNIT), planes, TILE, width)
-    return [(codes, torch.int8), ((FACTS, tiles * TILE), torch.float32), ((4, dim), torch.float32)]
+    vocab, dim = weight.shape
+    return [
+        ((vocab, round_up(dim, _UNITS[bits]) * bits // 8), torch.int8),
+        ((FACTS, round_up(vocab, TILE)), torch.float32),
+        ((4, dim), torch.float32),
+        ((COUNTERS,), torch.int32),
+    ]
 
 
 def size(weight: Tensor, bits: int) -> int:
@@ -42,22 +43,25 @@ def size(weight: Tensor, bits: int) -> int:
 
 def allocate(weight: Tensor, bits: int) -> Codes:
     with torch.inference_mode(False):  # it is refilled in place, in any mode
-        return Codes(*(weight.new_empty(shape, dtype=dtype) for shape, dtype in _shapes(weight, bits)))
+        codes, facts, frame, counters = (
+            weight.new_empty(shape, dtype=x) for shape, x in _shapes(weight, bits)
+        )
+        return Codes(codes, facts.zero_(), frame, counters.zero_(), bits)
 
 
 def block_for(rows: int) -> int:
-    """How many rows the screen takes at a time."""
-    return next((block for block in (8, 16, 32) if rows <= block), 64)
+    """How many rows a product takes at a time."""
+    return min(max(8, power_of_two(rows)), 256)
 
 
 def restored(packed: Codes) -> Tensor:
-    """The float32 head that the codes stand for, with its last tile's padding."""
-    planes = list(packed.codes.unbind(2))
-    if len(planes) == 3:
-        planes.append((planes[0] << 6) | ((planes[1] & 3) << 4) | ((planes[2] & 3) << 2))
-    centre, gain = packed.frame[:2]
-    codes = torch.stack(planes, 3).transpose(1, 2).flatten(2).flatten(0, 1)[:, : len(gain)]
-    return codes * packed.facts[0, :, None] / gain + centre
+    """The float32 head that the codes stand for."""
+    codes, (centre, gain) = packed.codes, packed.frame[:2]
+    if packed.bits == 6:
+        first, second, third = codes.unflatten(1, (-1, 3, _UNITS[6] // 4)).unbind(2)
+        fourth = (first << 6) | ((second & 3) << 4) | ((third & 3) << 2)
+        codes = torch.cat([first, second, third, fourth], 2).flatten(1)
+    return codes[:, : len(gain)] * packed.facts[0, : len(codes), None] / gain + centre
 
 
 def survey_stride(rows: Tensor) -> int:

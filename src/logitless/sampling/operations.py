@@ -1,64 +1,119 @@
 """Chooses between the Triton and portable paths. While torch.compile traces, each is one custom op."""
 
+from collections.abc import Callable
+from functools import cache
+from importlib import import_module
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from logitless.head import Head
 from logitless.kernels.support import on_device
-from logitless.sampling import portable
+from logitless.sampling import portable, rounded
+from logitless.sampling.bits import most_listed
 from logitless.sampling.layout import Codes
-from logitless.sampling.options import Options, Sampled
+from logitless.sampling.options import ARGMAX, MASSES, Options, Sampled
 from logitless.sampling.penalties import Penalties
 from logitless.sampling.selftest import head_obstacle, logits_obstacle
 
 
+@cache
+def kernels(name: str) -> Any:
+    """A module of this package that needs Triton. An import statement takes microseconds each time."""
+    return import_module(f"logitless.sampling.{name}")
+
+
 def draw_from_logits(logits: Tensor, options: Options, stats: bool) -> Sampled:
     if torch.compiler.is_compiling():
-        return Sampled(*_draw_op(logits, list(options.by_row(len(logits), logits.device)), stats))
-    if len(logits) == 0 or logits_obstacle(logits, stats):
-        return portable.draw(logits, options, stats)
-    from logitless.sampling import draw_kernels
+        return Sampled(*_draw_op(logits.detach(), *options.split(), stats))
+    rows, vocab = logits.shape
+    needs = options.needs(vocab, stats)
+    if rows == 0 or logits_obstacle(logits, needs):
+        return portable.draw(logits.detach(), options, stats)
+    return kernels("draw_kernels").draw(
+        options, logits if logits.stride(1) == 1 else logits.contiguous(), needs
+    )
 
-    with on_device(logits.device):
-        return draw_kernels.draw(logits, options, stats)
 
-
-def exact_logits(head: Head, bits: int, hidden: Tensor, penalties: Penalties) -> Tensor:
+def exact_logits(head: Head, hidden: Tensor, penalties: Penalties) -> Tensor:
     if torch.compiler.is_compiling():
-        return _logits_op(hidden, *head[:4], *penalties, bits)
-    if len(hidden) == 0 or head_obstacle(head, bits, len(hidden), penalties, False):
+        return _logits_op(hidden, *head[:4], *penalties)
+    if len(hidden) == 0 or head_obstacle(head, 16, len(hidden), penalties, ARGMAX):
         return penalties.apply(portable.logits(head, hidden))
-    from logitless.sampling.packed import engine
-
     with on_device(hidden.device):
-        return engine.logits_of(contiguous(head), hidden, penalties)
+        return kernels("packed.engine").logits_of(contiguous(head), hidden, penalties)
 
 
 def draw_from_hidden(
-    head: Head, packed: Codes | None, hidden: Tensor, penalties: Penalties, options: Options, stats: bool
+    head: Head,
+    packed: Codes | None,
+    frugal: bool,
+    hidden: Tensor,
+    penalties: Penalties,
+    options: Options,
+    stats: bool,
 ) -> Sampled:
     if torch.compiler.is_compiling():
-        by_row = list(options.by_row(len(hidden), hidden.device))
-        return Sampled(*_draw_hidden_op(hidden, *head[:4], *penalties, list(packed or ()), by_row, stats))
-    bits = 16 if packed is None else packed.bits
-    if len(hidden) == 0 or head_obstacle(head, bits, len(hidden), penalties, stats):
-        return draw_from_logits(exact_logits(head, bits, hidden, penalties), options, stats)
-    from logitless.sampling.packed import engine
-
-    with on_device(hidden.device):
-        return engine.draw(contiguous(head), packed, hidden, penalties, options, stats)
+        codes = split_codes(packed)
+        return Sampled(
+            *_draw_hidden_op(hidden, *head[:4], *penalties, *codes, frugal, *options.split(), stats)
+        )
+    rows, needs = hidden.shape[0], options.needs(head.vocab, stats)
+    most = 0 if packed is None or needs >= MASSES else most_listed(head, packed.bits, rows, frugal)
+    if rows == 0 or head_obstacle(head, packed.bits if packed and most else 16, rows, penalties, needs):
+        if rounded.serves(hidden, needs):
+            return rounded.draw(head, hidden, penalties, options)
+        return draw_from_logits(exact_logits(head, hidden, penalties), options, stats)
+    engine = kernels("packed.engine")
+    if most:
+        return engine.draw_screened(options, contiguous(head), packed, hidden, penalties, needs, most)
+    return engine.draw_whole(options, contiguous(head), hidden, penalties, needs)
 
 
 def contiguous(head: Head) -> Head:
+    if head.weight.is_contiguous() and (head.bias is None or head.bias.is_contiguous()):
+        return head
     return Head(head.weight.contiguous(), None if head.bias is None else head.bias.contiguous(), *head[2:])
 
 
-@torch.library.custom_op("logitless::draw", mutates_args=())
-def _draw_op(logits: Tensor, options: list[Tensor], stats: bool) -> list[Tensor]:
-    return _present(draw_from_logits(logits, contiguous_options(options), stats))
+def split_codes(packed: Codes | None) -> tuple[list[Tensor], int]:
+    """As a custom op takes them."""
+    return ([], 16) if packed is None else (list(packed[:4]), packed.bits)
 
 
-@torch.library.custom_op("logitless::draw_from_hidden", mutates_args=())
+def joined_codes(tensors: list[Tensor], bits: int) -> Codes | None:
+    return Codes._make([*tensors, bits]) if tensors else None
+
+
+def custom_op(name: str, fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
+    """`torch.library.custom_op` without its checks around each call, which take longer than a draw."""
+
+    def define(function: Callable[..., Any]) -> Any:
+        torch.library.define(f"logitless::{name}", torch.library.infer_schema(function, mutates_args=()))
+        torch.library.impl(f"logitless::{name}", "default", function)
+        torch.library.register_fake(f"logitless::{name}", fake)
+        return getattr(torch.ops.logitless, name).default
+
+    return define
+
+
+def _present(result: Sampled) -> list[Tensor]:
+    return [x for x in result if x is not None]
+
+
+def _unwritten(rows: Tensor, *rest: Any) -> list[Tensor]:
+    return _present(Sampled.unwritten(rows, rest[-1]))
+
+
+@custom_op("draw", _unwritten)
+def _draw_op(
+    logits: Tensor, options: list[Tensor | None], reals: list[float], wholes: list[int], stats: bool
+) -> list[Tensor]:
+    return _present(draw_from_logits(logits, Options.joined(options, reals, wholes), stats))
+
+
+@custom_op("draw_from_hidden", _unwritten)
 def _draw_hidden_op(
     hidden: Tensor,
     weight: Tensor,
@@ -69,15 +124,22 @@ def _draw_hidden_op(
     seen: Tensor | None,
     penalty: float,
     packed: list[Tensor],
-    options: list[Tensor],
+    bits: int,
+    frugal: bool,
+    options: list[Tensor | None],
+    reals: list[float],
+    wholes: list[int],
     stats: bool,
 ) -> list[Tensor]:
     head, penalties = Head(weight, bias, scale, softcap), Penalties(suppress, seen, penalty)
-    codes = Codes(*packed) if packed else None
-    return _present(draw_from_hidden(head, codes, hidden, penalties, contiguous_options(options), stats))
+    codes, own = joined_codes(packed, bits), Options.joined(options, reals, wholes)
+    return _present(draw_from_hidden(head, codes, frugal, hidden, penalties, own, stats))
 
 
-@torch.library.custom_op("logitless::exact_logits", mutates_args=())
+@custom_op(
+    "exact_logits",
+    lambda rows, weight, *_: rows.new_empty(rows.shape[0], weight.shape[0], dtype=torch.float32),
+)
 def _logits_op(
     hidden: Tensor,
     weight: Tensor,
@@ -87,23 +149,7 @@ def _logits_op(
     suppress: Tensor | None,
     seen: Tensor | None,
     penalty: float,
-    bits: int,
 ) -> Tensor:
     return exact_logits(
-        Head(weight, bias, scale, softcap), bits, hidden, Penalties(suppress, seen, penalty)
+        Head(weight, bias, scale, softcap), hidden, Penalties(suppress, seen, penalty)
     ).contiguous()
-
-
-def contiguous_options(options: list[Tensor]) -> Options:
-    return Options._make(x.contiguous() for x in options)
-
-
-def _present(result: Sampled) -> list[Tensor]:
-    return [x for x in result if x is not None]
-
-
-_draw_op.register_fake(lambda rows, *rest: _present(Sampled.unwritten(rows, rest[-1])))
-_draw_hidden_op.register_fake(lambda rows, *rest: _present(Sampled.unwritten(rows, rest[-1])))
-_logits_op.register_fake(
-    lambda rows, weight, *_: rows.new_empty(rows.shape[0], weight.shape[0], dtype=torch.float32)
-)

@@ -12,6 +12,7 @@ Whole = int | Tensor | Sequence[int]
 
 TILE = 128  # consecutive ids that share their largest noise
 ROW_STRIDE = 0x2545F4914F6CDD1D  # between the seeds that one seed gives consecutive rows
+CROWD = 129  # rows from which the search takes another shape
 COLDEST = 1e-30  # a lower temperature, if not 0, counts as this
 
 # Each option's dtype, its limits, and those in words.
@@ -23,6 +24,14 @@ _LIMITS = {
     "seed": (torch.int64, -(2**63), 2**64 - 1, "a whole number that fits 64 bits"),
     "step": (torch.int64, 0, 2**32 - 1, "a whole number from 0 to 2**32 - 1"),
 }
+REAL = tuple(limits[0].is_floating_point for limits in _LIMITS.values())
+# For each option, the type and range of a value that needs no conversion.
+_PLAIN = [
+    (float if own[0].is_floating_point else int, own[1], min(own[2], 2**63 - 1)) for own in _LIMITS.values()
+]
+
+# What a call needs of its logits. Top-p without top-k needs a row's whole mass.
+ARGMAX, SEARCH, SOME_MASSES, MASSES, STATS = range(5)
 
 
 class Sampled(NamedTuple):
@@ -55,10 +64,32 @@ class Options(NamedTuple):
         own = getattr(self, name)
         return not isinstance(own, Tensor) and own == value
 
-    def may_need_all_mass(self, vocab: int) -> bool:
-        """Whether a row may have top-p without top-k."""
-        counted = not isinstance(self.top_k, Tensor) and 0 < self.top_k < vocab
-        return not (counted or self.is_number("top_p", 1) or self.is_number("temperature", 0))
+    def needs(self, vocab: int, stats: bool) -> int:
+        """As far as the options that are numbers tell."""
+        temperature, top_k, top_p, min_p = self[:4]
+        if stats:
+            return STATS
+        numbers = type(top_k) is int and type(top_p) is float
+        if type(temperature) is float and temperature == 0:
+            return ARGMAX if numbers and type(min_p) is float else SEARCH
+        if (type(top_k) is int and 0 < top_k < vocab) or (type(top_p) is float and top_p == 1):
+            return SEARCH
+        return MASSES if numbers else SOME_MASSES
+
+    def split(self) -> tuple[list[Tensor | None], list[float], list[int]]:
+        """As a custom op takes them: the tensors, the real numbers and the whole ones."""
+        temperature, top_k, top_p, min_p, seed, step = (0 if isinstance(x, Tensor) else x for x in self)
+        tensors = [x if isinstance(x, Tensor) else None for x in self]
+        return tensors, [temperature, top_p, min_p], [top_k, seed, step]
+
+    @staticmethod
+    def joined(tensors: list[Tensor | None], reals: list[float], wholes: list[int]) -> "Options":
+        given = zip(tensors, (reals[0], wholes[0], *reals[1:], *wholes[1:]), strict=True)
+        return Options._make([number if x is None else x.contiguous() for x, number in given])
+
+    def of_rows(self, span: slice) -> "Options":
+        """The seed must be one a row."""
+        return Options._make(x[span] if isinstance(x, Tensor) and x.ndim else x for x in self)
 
     def by_row(self, rows: int, device: torch.device) -> "Options":
         """The same as `[rows]` tensors."""
@@ -83,10 +114,13 @@ def checked_options(
 ) -> Options:
     """Options for rows of this `shape`. A tensor's values are judged on the device, by `ok`."""
     given = (temperature, top_k, top_p, min_p, 0 if seed is None else seed, step)
-    options = Options._make(_checked(name, x, shape, device) for name, x in zip(_LIMITS, given, strict=True))
-    if seed is None and not options.is_number("temperature", 0):
-        return options._replace(seed=_fresh_seed(device))
-    return options
+    values = [
+        x if type(x) is kind and least <= x <= most else _checked(name, x, shape, device)
+        for name, x, (kind, least, most) in zip(_LIMITS, given, _PLAIN, strict=True)
+    ]
+    if seed is None and (isinstance(values[0], Tensor) or values[0] != 0):
+        values[4] = _fresh_seed(device)
+    return Options._make(values)
 
 
 def row_seeds(seed: Whole | None, rows: int, device: torch.device) -> Tensor:
@@ -111,11 +145,12 @@ def _checked(name: str, value: Any, shape: torch.Size, device: torch.device) -> 
         raise TypeError(f"{name} must hold whole numbers, not {value.dtype}")
     if value.device != device and value.device.type != "cpu":
         raise ValueError(f"{name} is on {value.device} but the rows are on {device}")
-    value = value.detach().to(device, dtype, non_blocking=True)
+    if value.dtype != dtype or value.device != device or value.requires_grad:
+        value = value.detach().to(device, dtype, non_blocking=True)
     if value.ndim == 0:
         return value
     if value.shape == shape:
-        return value.contiguous().view(-1)
+        return value.contiguous() if value.ndim == 1 else value.contiguous().view(-1)
     # Leading dimensions come first, so `[batch]` gives one value to each sequence of `[batch, length]`.
     leading = value.shape + (1,) * (len(shape) - value.ndim)
     repeats = name != "seed" and len(leading) == len(shape)  # a repeated seed would repeat its noise

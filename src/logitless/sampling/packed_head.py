@@ -56,6 +56,10 @@ class PackedHead:
                 if bits is not None:
                     raise
         self.bits = 16 if self.codes is None else self.bits
+        for tensor in (*self.head[:2], *(self.codes or ())):
+            if isinstance(tensor, Tensor):  # or compiled graphs would copy it on every call
+                tensor._dynamo_static_input_type = "unguarded"  # type: ignore[attr-defined]
+        self._frugal = bits is None
         self._packed_version: int | None = None
         self._reframe(like)
         self.repack()
@@ -92,7 +96,7 @@ class PackedHead:
         """The float32 logits that `sample` chooses from, bit for bit. They come from the full head."""
         rows = self.rows_of(hidden)
         penalties = checked_penalties(hidden, self.head.vocab, suppress, seen, repetition_penalty)
-        return exact_logits(self.head, self.bits, rows, penalties).view(*hidden.shape[:-1], self.head.vocab)
+        return exact_logits(self.head, rows, penalties).view(*hidden.shape[:-1], self.head.vocab)
 
     def sample(
         self,
@@ -121,9 +125,8 @@ class PackedHead:
         rows, shape = self.rows_of(hidden), hidden.shape[:-1]
         options = checked_options(shape, hidden.device, temperature, top_k, top_p, min_p, seed, step)
         penalties = checked_penalties(hidden, self.head.vocab, suppress, seen, repetition_penalty)
-        return draw_from_hidden(self.head, self.current_codes(), rows, penalties, options, stats).shaped(
-            shape
-        )
+        codes = self.current_codes()
+        return draw_from_hidden(self.head, codes, self._frugal, rows, penalties, options, stats).shaped(shape)
 
     def current_codes(self) -> layout.Codes | None:
         if (
@@ -147,7 +150,9 @@ class PackedHead:
             raise TypeError(
                 f"{name} is {hidden.dtype} but the head is {weight.dtype}; cast one, or use autocast"
             )
-        return hidden.detach().reshape(-1, head.dim).to(weight.dtype).contiguous()
+        if hidden.ndim != 2 or hidden.dtype != weight.dtype or hidden.requires_grad:
+            hidden = hidden.detach().reshape(-1, head.dim).to(weight.dtype)
+        return hidden.contiguous()
 
     def _version(self) -> int | None:
         return None if self.head.weight.is_inference() else self.head.weight._version

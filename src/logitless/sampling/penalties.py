@@ -20,6 +20,10 @@ class Penalties(NamedTuple):
         by_row = self.suppress is not None and self.suppress.ndim == 2
         return self.suppress, self.suppress.shape[1] if self.suppress is not None and by_row else 0, *self[1:]
 
+    def of_rows(self, span: slice) -> "Penalties":
+        suppress, seen = (x if x is None or x.ndim == 1 else x[span] for x in self[:2])
+        return Penalties(suppress, seen, self.factor)
+
     def apply(self, logits: Tensor) -> Tensor:
         if self.seen is not None:
             lowered = torch.where(logits < 0, logits * self.factor, logits * (1 / self.factor))
@@ -27,9 +31,14 @@ class Penalties(NamedTuple):
         return logits if self.suppress is None else logits.masked_fill(self.suppress, -torch.inf)
 
 
+_NONE = Penalties()
+
+
 def checked_penalties(
     hidden: Tensor, vocab: int, suppress: Tensor | None, seen: Tensor | None, factor: float
 ) -> Penalties:
+    if suppress is None and seen is None and type(factor) is float and factor == 1:
+        return _NONE
     if not isinstance(factor, numbers.Real) or not 0 < factor < math.inf:
         raise ValueError(f"repetition_penalty must be one positive, finite number, not {factor}")
     if factor != 1 and seen is None:

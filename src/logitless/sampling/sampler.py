@@ -41,8 +41,10 @@ def sample(
     check_tensor("logits", logits)
     if logits.dtype not in DTYPES:
         raise TypeError(f"logits must be bfloat16, float16 or float32, not {logits.dtype}")
-    if logits.ndim == 0 or logits.shape[-1] == 0:
-        raise ValueError(f"logits must be [..., vocab], not {tuple(logits.shape)}")
-    shape = logits.shape[:-1]
-    options = checked_options(shape, logits.device, temperature, top_k, top_p, min_p, seed, step)
-    return draw_from_logits(logits.detach().reshape(-1, logits.shape[-1]), options, stats).shaped(shape)
+    shape = logits.shape
+    if not shape or shape[-1] == 0:
+        raise ValueError(f"logits must be [..., vocab], not {tuple(shape)}")
+    options = checked_options(shape[:-1], logits.device, temperature, top_k, top_p, min_p, seed, step)
+    if len(shape) == 2:
+        return draw_from_logits(logits, options, stats)
+    return draw_from_logits(logits.detach().reshape(-1, shape[-1]), options, stats).shaped(shape[:-1])

@@ -10,7 +10,7 @@ from torch import Tensor
 from logitless.head import DTYPES, Head
 from logitless.kernels.support import on_device, unsupported
 from logitless.sampling import layout, portable, reference
-from logitless.sampling.options import Options, Sampled
+from logitless.sampling.options import ARGMAX, CROWD, SEARCH, SOME_MASSES, STATS, Options, Sampled
 from logitless.sampling.penalties import Penalties
 from logitless.verify.rule import agreement, compare
 from logitless.verify.selftest import Check, Results, first_use, rehearsed
@@ -25,28 +25,33 @@ class Variant(NamedTuple):
 
     device: torch.device
     dtype: torch.dtype
-    stats: bool = False
+    needs: int = SOME_MASSES
     bits: int = 16
     rows: int = 8
     bias_dtype: torch.dtype | None = None
     capped: bool = False
     suppressing: bool = False
     penalizing: bool = False
+    skewed: bool = False  # rows of logits that do not start at 16-byte boundaries
 
 
-def logits_obstacle(logits: Tensor, stats: bool) -> str | None:
-    variant = Variant(logits.device, logits.dtype, stats)
-    return (
-        _too_wide(logits.shape[1])
-        or unsupported(logits.device)
-        or first_use(_from_logits, "sample", variant, logits.device)
+_TESTED_AS = (ARGMAX, SOME_MASSES, SOME_MASSES, SOME_MASSES, STATS)  # by what a call needs
+
+
+def logits_obstacle(logits: Tensor, needs: int) -> str | None:
+    device, (rows, vocab) = logits.device, logits.shape
+    skewed = needs <= SEARCH and logits.stride(0) % 16 != 0
+    variant = Variant(
+        device, logits.dtype, _TESTED_AS[needs], 16, CROWD if rows >= CROWD else 8, skewed=skewed
     )
+    return _too_wide(vocab) or unsupported(device) or first_use(_from_logits, "sample", variant, device)
 
 
-def head_obstacle(head: Head, bits: int, rows: int, penalties: Penalties, stats: bool) -> str | None:
+def head_obstacle(head: Head, bits: int, rows: int, penalties: Penalties, needs: int) -> str | None:
     device, dtype = head.weight.device, head.weight.dtype
     variant = Variant(
-        *(device, dtype, stats, bits, layout.block_for(rows), None if head.bias is None else head.bias.dtype),
+        *(device, dtype, _TESTED_AS[needs], bits, layout.block_for(rows)),
+        None if head.bias is None else head.bias.dtype,
         *(head.softcap is not None, penalties.suppress is not None, penalties.seen is not None),
     )
     return (
@@ -69,9 +74,9 @@ def weight_obstacle(weight: Tensor) -> str | None:
 def checks(device: torch.device) -> Iterator[Check]:
     for dtype in DTYPES:
         for path in ("portable", "triton"):
-            yield "sample", path, dtype, "stats", partial(_from_logits, path, Variant(device, dtype, True))
+            yield "sample", path, dtype, "stats", partial(_from_logits, path, Variant(device, dtype, STATS))
     for dtype in DTYPES[:2]:
-        loaded = Variant(device, dtype, False, 8, 64, dtype, True, True, True)
+        loaded = Variant(device, dtype, SOME_MASSES, 8, 64, dtype, True, True, True)
         yield (
             "PackedHead",
             "triton",
@@ -110,6 +115,8 @@ def problem(variant: Variant) -> tuple[Head, Tensor, Options]:
         (kinds * rows)[:rows], dtype=torch.float32, device="cpu"
     ).T.contiguous()
     options = Options(temperature, top_k.long(), top_p, min_p, 2**40 + 5, 3)
+    if variant.needs == ARGMAX:
+        options = Options(0.0, 0, 1.0, 0.0, 0, 0)
     return (
         Head(weight.to(variant.dtype), bias, 0.9, 30.0 if variant.capped else None),
         hidden.to(variant.dtype),
@@ -120,6 +127,12 @@ def problem(variant: Variant) -> tuple[Head, Tensor, Options]:
 def moved(fields: _T, device: torch.device) -> _T:
     """A named tuple with its tensors on `device`."""
     return fields._make(x.to(device) if isinstance(x, Tensor) else x for x in fields)  # type: ignore[attr-defined]
+
+
+def _without_whole_masses(options: Options, needs: int) -> tuple[Options, int]:
+    if needs == ARGMAX:
+        return options, needs
+    return options._replace(top_p=options.top_p.where(options.top_k > 0, 1)), SEARCH
 
 
 def _judged(result: Sampled, logits: Tensor, options: Options) -> Results:
@@ -136,12 +149,16 @@ def _judged(result: Sampled, logits: Tensor, options: Options) -> Results:
 def _from_logits(path: str, variant: Variant) -> Results:
     head, hidden, options = problem(variant)
     logits = reference.logits(head, hidden, torch.float32).to(variant.dtype)
-    arguments = logits.to(variant.device), moved(options, variant.device), variant.stats
+    needs = variant.needs
+    if variant.skewed:
+        logits, (options, needs) = logits[:, 1:].contiguous(), _without_whole_masses(options, needs)
+    own, asked = logits.to(variant.device), moved(options, variant.device)
     if path == "portable":
-        return _judged(portable.draw(*arguments), logits, options)
+        return _judged(portable.draw(own, asked, variant.needs == STATS), logits, options)
     from logitless.sampling import draw_kernels
 
-    return _judged(rehearsed(partial(draw_kernels.draw, *arguments), variant.device), logits, options)
+    draw = partial(draw_kernels.draw, asked, own, needs)
+    return _judged(rehearsed(draw, variant.device), logits, options)
 
 
 def packed_copy(head: Head, hidden: Tensor, bits: int) -> layout.Codes:
@@ -158,7 +175,7 @@ def _packing(_: str, variant: Variant) -> Results:
     head, hidden = problem(variant)[:2]
     with on_device(variant.device):
         packed = packed_copy(moved(head, variant.device), hidden.to(variant.device), variant.bits)
-    restored = layout.restored(moved(packed, hidden.device))[:_VOCAB]
+    restored = layout.restored(moved(packed, hidden.device))
     return {"codes": compare(restored, head.weight, head.weight, limit=2.5 / 2**variant.bits)}
 
 
@@ -171,17 +188,18 @@ def _from_hidden(_: str, variant: Variant) -> Results:
         ids[0] % 5 == 0 if variant.suppressing else None, ids % 3 == 0 if variant.penalizing else None, 1.3
     )
     own, device = moved(head, variant.device), variant.device
-    arguments = hidden.to(device), moved(penalties, device)
-    # Top-p alone would have every entry rescored, and so hide a wrong bound.
-    screened = options._replace(top_p=options.top_p.where(options.top_k > 0, 1))
+    rows, own_penalties, needs = hidden.to(device), moved(penalties, device), variant.needs
+    if variant.bits < 16:  # or the whole head would run, and so hide a wrong bound
+        options, needs = _without_whole_masses(options, needs)
 
     def run() -> tuple[Tensor, Sampled]:
-        packed = None if variant.bits == 16 else packed_copy(own, arguments[0], variant.bits)
-        return engine.logits_of(own, *arguments), engine.draw(
-            own, packed, *arguments, moved(screened, device), variant.stats
-        )
+        logits, asked = engine.logits_of(own, rows, own_penalties), moved(options, device)
+        if variant.bits == 16:
+            return logits, engine.draw_whole(asked, own, rows, own_penalties, needs)
+        packed = packed_copy(own, rows, variant.bits)
+        return logits, engine.draw_screened(asked, own, packed, rows, own_penalties, needs, _VOCAB)
 
     logits, result = rehearsed(run, device)
     logits, truth = logits.cpu(), penalties.apply(reference.logits(head, hidden))
     finite = [x.nan_to_num(neginf=-9.0) for x in (logits, truth, truth)]
-    return {"logits": compare(*finite, limit=1e-5)} | _judged(result, logits, screened)
+    return {"logits": compare(*finite, limit=1e-5)} | _judged(result, logits, options)

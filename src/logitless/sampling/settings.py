@@ -10,10 +10,12 @@ from torch import Tensor
 from logitless.kernels.launch import kernel
 from logitless.kernels.noise import stream_keys
 from logitless.kernels.tiles import ceil_div
+from logitless.sampling import layout
 from logitless.sampling import options as limits
 from logitless.sampling.options import Options
 
 _FIELDS = tl.constexpr(8)
+_COUNTERS = tl.constexpr(layout.COUNTERS)
 _ROWS = tl.constexpr(128)
 _ROW_STRIDE = tl.constexpr(limits.ROW_STRIDE)
 _COLDEST = tl.constexpr(limits.COLDEST)
@@ -25,10 +27,11 @@ def _option(
     values: tl.tensor, stride: tl.tensor, number: tl.tensor, row: tl.tensor, rows: tl.tensor
 ) -> tl.tensor:
     """A negative stride stands for the number."""
-    return tl.where(stride < 0, number, tl.load(values + row * stride, (row < rows) & (stride >= 0), 0))
+    own = tl.load(values + row * stride, (row < rows) & (stride >= 0), 0)
+    return tl.where(stride < 0, tl.cast(number, own.dtype), own)
 
 
-@kernel("rows", "vocab", "seed_high", *_NAMES)
+@kernel("rows", "vocab", *_NAMES)
 def _settle(
     settings: tl.tensor,
     rows: tl.tensor,
@@ -38,7 +41,7 @@ def _settle(
     temperature_number: tl.tensor,
     top_ks: tl.tensor,
     top_k_stride: tl.tensor,
-    top_k_number: tl.tensor,
+    top_k_number: tl.int64,
     top_ps: tl.tensor,
     top_p_stride: tl.tensor,
     top_p_number: tl.tensor,
@@ -47,19 +50,20 @@ def _settle(
     min_p_number: tl.tensor,
     seeds: tl.tensor,
     seed_stride: tl.tensor,
-    seed_number: tl.tensor,
+    seed_number: tl.int64,
     steps: tl.tensor,
     step_stride: tl.tensor,
-    step_number: tl.tensor,
-    seed_high: tl.tensor,
+    step_number: tl.int64,
     greedy_temperature: tl.tensor,
+    start: tl.tensor,
+    counters: tl.tensor,
 ) -> None:
     row = tl.program_id(0) * _ROWS + tl.arange(0, _ROWS)
     temperature = _option(temperatures, temperature_stride, temperature_number, row, rows)
     top_k = _option(top_ks, top_k_stride, top_k_number, row, rows)
     top_p = _option(top_ps, top_p_stride, top_p_number, row, rows)
     min_p = _option(min_ps, min_p_stride, min_p_number, row, rows)
-    seed = _option(seeds, seed_stride, (seed_high.to(tl.int64) << 32) + seed_number, row, rows)
+    seed = _option(seeds, seed_stride, seed_number, row, rows)
     seed += tl.where(seed_stride > 0, 0, row).to(tl.int64) * _ROW_STRIDE
     first, second = stream_keys(seed, _option(steps, step_stride, step_number, row, rows))
     valid = (temperature >= 0) & (temperature < float("inf")) & (top_k >= 0)
@@ -76,6 +80,8 @@ def _settle(
     tl.store(own + 4, first.to(tl.float32, bitcast=True), live)
     tl.store(own + 5, second.to(tl.float32, bitcast=True), live)
     tl.store(own + 6, valid.to(tl.float32), live)
+    if counters is not None:
+        tl.store(counters + row, tl.load(start + row, row < _COUNTERS), row < _COUNTERS)
 
 
 @triton.jit
@@ -103,24 +109,26 @@ def is_valid(settings: tl.tensor, row: tl.tensor) -> tl.tensor:
 
 
 def settle(
-    options: Options, rows: int, vocab: int, device: torch.device, greedy_temperature: float = 1.0
+    options: Options,
+    rows: int,
+    vocab: int,
+    device: torch.device,
+    greedy_temperature: float = 1.0,
+    copied: tuple[Tensor, Tensor] | None = None,
 ) -> Tensor:
-    """`greedy_temperature` is the one at which a greedy row's statistics are taken."""
+    """`greedy_temperature` is the one at which a greedy row's statistics are taken.
+
+    The first of `copied` gives the second, a call's counters, their starting values, which saves a launch.
+    """
     settings = torch.empty(rows, _FIELDS.value, dtype=torch.float32, device=device)
-    whole, seed_high = settings.view(torch.int64), 0
     arguments: list[Any] = []
-    for name, value in zip(Options._fields, options, strict=True):
+    unread = {True: settings, False: settings.view(torch.int64)}
+    for value, real in zip(options, limits.REAL, strict=True):
         if isinstance(value, Tensor):
-            arguments += value, value.ndim, 0.0 if value.is_floating_point() else 0
-        elif isinstance(value, float):
-            arguments += settings, -1, value
-        else:  # in 32 bits, as a larger number would cause a new build
-            low = min(value, vocab) if name == "top_k" else _signed(value)
-            seed_high = _signed((value - low) >> 32) if name == "seed" else seed_high
-            arguments += whole, -1, low
-    _settle[(ceil_div(rows, _ROWS.value),)](settings, rows, vocab, *arguments, seed_high, greedy_temperature)
+            arguments += value, value.ndim, 0.0 if real else 0
+        else:
+            arguments += unread[real], -1, value
+    _settle[(ceil_div(rows, _ROWS.value),)](
+        settings, rows, vocab, *arguments, greedy_temperature, *(copied or (None, None))
+    )
     return settings
-
-
-def _signed(number: int) -> int:
-    return (number + 2**31) % 2**32 - 2**31

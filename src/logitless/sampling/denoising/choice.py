@@ -16,6 +16,7 @@ from torch import Tensor
 from logitless.head import Head
 from logitless.kernels.launch import kernel
 from logitless.kernels.noise import uniform
+from logitless.kernels.product import LOG2E
 from logitless.kernels.softmax import LOWEST, NOTHING
 from logitless.kernels.tiles import ceil_div, tiles_for
 from logitless.sampling.denoising.podium import enter, one_logit
@@ -25,13 +26,15 @@ from logitless.sampling.gumbel_kernels import TILE, noisy
 from logitless.sampling.settings import coldness_of, keys_of
 
 _ROUNDING = tl.constexpr(0.2)  # the typical relative error of rounding a logit, in the dtype's epsilons
-_SOFT_ROUNDINGS = tl.constexpr(1.3)  # allowed on top, likewise, as the bound on its variance is loose
+_SOFT_ROUNDINGS = tl.constexpr(0.7)  # allowed on top, likewise, for the rounding of what is summed
 # An entry is certain above a probability that is one of these levels, scaled down for a confident row.
-_LEVELS = tl.constexpr(16)
+_LEVELS = tl.constexpr(32)
 _HIGHEST = tl.constexpr(-6.5)
 _FINE = tl.constexpr(16)  # leads are whole numbers, so many to a rung
 _FAR = tl.constexpr(2**14)
 _RAREST = tl.constexpr(-16.0)  # the log of the lowest chance
+_FEW_ROWS = tl.constexpr(16.0)
+_BUDGET = tl.constexpr(2**24)  # variances are summed as whole shares of it, in any order
 
 
 class Listed(NamedTuple):
@@ -54,12 +57,13 @@ def _appraise(
     softcap: tl.tensor,
     epsilon: tl.tensor,
     leads: tl.tensor,
-    excesses: tl.tensor,
+    row_facts: tl.tensor,
+    variances: tl.tensor,
     podium: tl.tensor,
     TILES: tl.constexpr,
     PTX: tl.constexpr,
 ) -> None:
-    """Each level's variances less their budgets, and how far each cell's best leads the argmax and level 0.
+    """A row's confidence, entropy and budgets, and how far each cell's best leads the argmax and level 0.
 
     A cell's first facts become bounds on its coded logits and their errors. A likely winner takes the podium.
     """
@@ -104,13 +108,10 @@ def _appraise(
     rounding = share * tl.where(share > 0, best * slope, 0.0) * (coldness * _ROUNDING * epsilon)
     entropy_budget = tl.sum(_squared(rounding * (log_best + entropy))) + 1e-11
     soft_budget = tl.sum(_squared(rounding * (1 - share)) + _squared(share * (_SOFT_ROUNDINGS * epsilon)))
-    level = _levels() + confidence
-    # At most the sum of p**2 * (1 / chance - 1).
-    limit, others, share = tl.exp(level)[:, None], others[None, :], share[None, :]
-    variance = tl.sum(share * tl.maximum(limit - share, 0.0) + tl.minimum(others, TILE * limit) * limit, 1)
-    own = excesses + row * (2 * _LEVELS) + tl.arange(0, _LEVELS)
-    tl.store(own, variance * _squared(1 - level - entropy) - entropy_budget)
-    tl.store(own + _LEVELS, variance - soft_budget)
+    facts = confidence, entropy, entropy_budget, soft_budget
+    for fact in tl.static_range(4):
+        tl.store(row_facts + fact * rows + row, facts[fact])
+    tl.store(variances + tl.arange(0, 2 * _LEVELS), 0, row == 0)
 
 
 @triton.jit
@@ -121,7 +122,7 @@ def _in_fine_steps(nats: tl.tensor) -> tl.tensor:
 @triton.jit
 def _levels() -> tl.tensor:
     step = tl.arange(0, _LEVELS)
-    return _HIGHEST - step * (0.2 + 0.025 * step)
+    return _HIGHEST - step * (0.1 + 0.0057 * step)
 
 
 @triton.jit
@@ -129,41 +130,65 @@ def _squared(x: tl.tensor) -> tl.tensor:
     return x * x
 
 
+@triton.jit
+def _spend(variances: tl.tensor, by_level: tl.tensor, budgets: tl.tensor) -> None:
+    """Where few rows hold the budget, stock's error is often far below it by luck, so less of it is spent."""
+    budget = tl.sum(budgets)
+    allowed = budget / (1 + _FEW_ROWS * tl.sum(_squared(budgets / budget)))
+    share = tl.minimum(nan_first(by_level / allowed), 2.0)
+    tl.atomic_add(variances + tl.arange(0, _LEVELS), (share * _BUDGET).to(tl.int64), sem="relaxed")
+
+
 @kernel("rows")
-def _pick_level(excesses: tl.tensor, rows: tl.tensor, level: tl.tensor, ROWS: tl.constexpr) -> None:
-    row, step = tl.arange(0, ROWS)[:, None], tl.arange(0, _LEVELS)
-    own = excesses + row * (2 * _LEVELS) + step[None, :]
-    fits = (tl.sum(tl.load(own, row < rows, 0.0), 0) <= 0) & (
-        tl.sum(tl.load(own + _LEVELS, row < rows, 0.0), 0) <= 0
-    )
-    tl.store(level, tl.min(tl.where(fits, _in_fine_steps(-_levels()), 2 * _FAR)))
-
-
-@kernel("rows", "vocab")
-def _draw_entries(
+def _rate_entries(
     leads: tl.tensor,
     rungs: tl.tensor,
-    level: tl.tensor,
-    settings: tl.tensor,
+    row_facts: tl.tensor,
     rows: tl.tensor,
-    vocab: tl.tensor,
-    log_weights: tl.tensor,
-    counts: tl.tensor,
+    ratings: tl.tensor,
+    variances: tl.tensor,
     ROWS: tl.constexpr,
 ) -> None:
-    tile, word = tl.program_id(0), tl.arange(0, TILE // 8)
-    row = tl.minimum(tl.arange(0, ROWS), rows - 1)
-    eights = tl.load(
-        rungs.to(tl.pointer_type(tl.int32)) + (tile.to(tl.int64) * rows + row[:, None]) * (TILE // 8) + word
-    )
-    both = tl.load(leads + tile * rows + row)
-    cell_leads = tl.maximum(both >> 16, ((both << 16) >> 16) + tl.load(level))
-    entry = tile * TILE + tl.arange(0, TILE)
-    for turn in tl.static_range(8):  # the store puts them in order
-        most = tl.max(cell_leads[:, None] - ((eights >> 4 * turn) & 15) * _FINE, 0)
-        tl.store(log_weights + tile * TILE + word * 8 + turn, most * (RUNG / _FINE))
+    """Each entry's lead on level 0, and what each level's chances add to the two variances."""
+    tile, slot, padded = tl.program_id(0), tl.arange(0, ROWS), tl.num_programs(0) * TILE
+    row = tl.minimum(slot, rows - 1)
+    # A word a thread leaves least to reduce across threads.
+    word, words = tl.arange(0, TILE // 8), tl.max_contiguous(tl.arange(0, ROWS * TILE // 8), 1)
+    own_rungs = rungs.to(tl.pointer_type(tl.int32)) + tile.to(tl.int64) * rows * (TILE // 8)
+    eights = tl.reshape(tl.load(own_rungs + words, words < rows * (TILE // 8), -1), (ROWS, TILE // 8))
+    both, confidence = tl.load(leads + tile * rows + row), tl.load(row_facts + row)
+    rivalry, best = (both >> 16) * (RUNG / _FINE), ((both << 16) >> 16) * (RUNG / _FINE)
+    doubled = tl.where(slot < rows, confidence * (2 * LOG2E), NOTHING)
+    centred = confidence + tl.load(row_facts + rows + row)
+    for turn in tl.static_range(8):  # the stores put them in order
+        rung, out = ((eights >> 4 * turn) & 15).to(tl.float32), ratings + tile * TILE + word * 8 + turn
+        own = best[:, None] - rung * RUNG
+        certain = tl.max(rivalry[:, None] - rung * RUNG, 0) >= 0
+        tl.store(out, tl.where(certain, 0.0, tl.maximum(tl.max(own, 0), 2 * _RAREST)))
+        squares = tl.exp2(own * (2 * LOG2E) + doubled[:, None])  # of the probabilities
+        tl.store(out + padded, tl.sum(squares * _squared(own + centred[:, None]), 0))
+        tl.store(out + 2 * padded, tl.sum(squares, 0))
     tl.debug_barrier()
-    lead = tl.load(log_weights + entry)
+    rating = ratings + tile * TILE + tl.arange(0, TILE)
+    odds = tl.maximum(tl.exp(-tl.load(rating))[:, None] * tl.exp(_levels())[None, :] - 1, 0.0)  # against
+    for kind in tl.static_range(2):
+        budgets = tl.load(row_facts + (2 + kind) * rows + slot, slot < rows, 0.0)
+        _spend(
+            variances + kind * _LEVELS,
+            tl.sum(tl.load(rating + (1 + kind) * padded)[:, None] * odds, 0),
+            budgets,
+        )
+
+
+@kernel("vocab")
+def _draw_entries(
+    variances: tl.tensor, settings: tl.tensor, vocab: tl.tensor, log_weights: tl.tensor, counts: tl.tensor
+) -> None:
+    """Turn the leads in `log_weights` into weights, at the highest level that is within both budgets."""
+    tile, own = tl.program_id(0), variances + tl.arange(0, _LEVELS)
+    fits = tl.maximum(tl.load(own), tl.load(own + _LEVELS)) <= _BUDGET
+    entry = tile * TILE + tl.arange(0, TILE)
+    lead = tl.load(log_weights + entry) - tl.max(tl.where(fits, _levels(), LOWEST))
     log_chance = tl.minimum(tl.maximum(lead, _RAREST), 0.0)
     # One uniform number a tile spaces its draws evenly, which steadies the sums.
     chance = tl.where(log_chance < 0, (tl.exp(log_chance) * 2**23 + 0.5).to(tl.int32), 2**23)
@@ -196,29 +221,29 @@ def _list_entries(
 
 
 def choose(
-    head: Head, hidden: Tensor, settings: Tensor, cells: Cells, podium: Tensor, most_rows: int
+    head: Head, hidden: Tensor, settings: Tensor, cells: Cells, podium: Tensor, length: Tensor, most_rows: int
 ) -> Listed:
     _, rows, tiles = cells.facts.shape
-    table, group = table_size(tiles), 8
-    leads = settings.new_empty(tiles, rows, dtype=torch.int32)
-    excesses, level = settings.new_empty(rows, 2 * _LEVELS.value), leads.new_empty(1)
-    drawn_weights, counts = (
-        settings.new_empty(tiles * TILE.value),
-        settings.new_empty(tiles, dtype=torch.int32),
+    table, group, new = table_size(tiles), 8, settings.new_empty
+    leads, counts = new(tiles, rows, dtype=torch.int32), new(tiles, dtype=torch.int32)
+    row_facts, variances = new(4, rows), new(2 * _LEVELS.value, dtype=torch.int64)
+    by_entry, listed = (
+        new(3, tiles * TILE.value),
+        Listed(counts.new_empty(head.vocab), new(head.vocab), length),
     )
-    listed = Listed(counts.new_empty(head.vocab), settings.new_empty(head.vocab), counts.new_empty(1))
     _appraise[(rows,)](
         *(cells.facts, settings, head.weight, hidden, rows, head.vocab, head.dim, *head[1:4]),
-        *(torch.finfo(hidden.dtype).eps, leads, excesses, podium),
+        *(torch.finfo(hidden.dtype).eps, leads, row_facts, variances, podium),
         TILES=table,
         PTX=tiles_for(hidden.device).ptx,
         num_warps=8,
     )
-    _pick_level[(1,)](excesses, rows, level, ROWS=most_rows, num_warps=8)
-    _draw_entries[(tiles,)](
-        leads, cells.rungs, level, settings, rows, head.vocab, drawn_weights, counts, ROWS=most_rows
+    _rate_entries[(tiles,)](
+        leads, cells.rungs, row_facts, rows, by_entry, variances, ROWS=most_rows, num_warps=_RATE_WARPS
     )
-    _list_entries[(ceil_div(tiles, group),)](
-        drawn_weights, counts, tiles, *listed, TILES=table, GROUP=group, num_warps=4
-    )
+    _draw_entries[(tiles,)](variances, settings, head.vocab, by_entry, counts, num_warps=1)
+    _list_entries[(ceil_div(tiles, group),)](by_entry, counts, tiles, *listed, TILES=table, GROUP=group)
     return listed
+
+
+_RATE_WARPS = 4

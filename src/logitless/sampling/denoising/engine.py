@@ -1,13 +1,15 @@
 """The launches of the denoising step, a canvas at a time. A CUDA graph can hold them."""
 
-from functools import partial
+from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from logitless.head import Head, product32
 from logitless.kernels.product import operand
-from logitless.kernels.tiles import ROWS, ceil_div, round_up, tiles_for
+from logitless.kernels.replay import replayed
+from logitless.kernels.tiles import ROWS, ceil_div, tiles_for
 from logitless.sampling.denoising.choice import Listed, choose
 from logitless.sampling.denoising.exact import FACTS, add_listed_rows, close_rows, fold_cells, weigh_cells
 from logitless.sampling.denoising.race import GROUP, race
@@ -15,113 +17,157 @@ from logitless.sampling.denoising.result import Denoised
 from logitless.sampling.denoising.screen import screen
 from logitless.sampling.layout import Codes
 from logitless.sampling.options import COLDEST, TILE, Options
+from logitless.sampling.packed.exact import describable
 from logitless.sampling.settings import settle
 
 CANVAS = 256  # rows at a time: enough for the products to outlast reading the head
 SLICE = 65_536  # entries at a time
 
 
+class _Canvas(NamedTuple):
+    """Rows, and what their launches share."""
+
+    hidden: Tensor
+    settings: Tensor
+    probabilities: Tensor  # [rows, slice], in memory that first holds the screen's rungs
+    running: Tensor
+    podium: Tensor
+
+
 def denoise(
-    head: Head, packed: Codes | None, hidden: Tensor, options: Options, counts: list[Tensor] | None = None
+    head: Head, packed: Codes | None, hidden: Tensor, options: Options, length: Tensor | None = None
 ) -> Denoised:
-    """`counts` receives each screened canvas's number of exact entries."""
-    settings, out = (
-        settle(options, len(hidden), head.vocab, hidden.device, COLDEST),
-        Denoised.unwritten(hidden),
-    )
-    for start in range(0, len(hidden), CANVAS):
-        own = [x if len(x) <= CANVAS else x[start : start + CANVAS] for x in (hidden, settings, *out)]
-        canvas = _Canvas(head, own[0], own[1])
-        listed = None if packed is None else canvas.screen(packed)
-        canvas.finish(listed, Denoised(*own[2:]))
-        if counts is not None and listed is not None:
-            counts.append(listed.length)
-        del canvas
+    """`length`, an int32, receives the last screened canvas's number of exact entries."""
+    rows, out = hidden.shape[0], Denoised.unwritten(hidden)
+    settings = settle(options, rows, head.vocab, hidden.device, COLDEST)
+    for start in range(0, rows, CANVAS):
+        own = [x if rows <= CANVAS else x[start : start + CANVAS] for x in (hidden, settings, *out)]
+        if packed is None:
+            _dense(Denoised(*own[2:]), head, own[0], own[1])
+        else:
+            _screened(Denoised(*own[2:]), head, packed, own[0], own[1], SLICE, length)
     return out
 
 
-class _Canvas:
-    def __init__(self, head: Head, hidden: Tensor, settings: Tensor) -> None:
-        self.head, self.hidden, self.settings = head, hidden, settings
-        self.rows, self.shapes = len(hidden), tiles_for(hidden.device)
-        # The screen's rungs and then each slice's probabilities take turns in one buffer.
-        self.room = hidden.new_empty(self.rows * max(SLICE, round_up(head.vocab, TILE) // 4))
-        self.podium = hidden.new_empty(self.rows, dtype=torch.int64)
+def _canvas(hidden: Tensor, settings: Tensor, width: int, least_room: int = 0) -> _Canvas:
+    rows = hidden.shape[0]
+    room = hidden.new_empty(rows, max(width, least_room))
+    probabilities = room if least_room <= width else room.view(-1)[: rows * width].view(rows, width)
+    running, podium = settings.new_empty(rows, FACTS.value), hidden.new_empty(rows, dtype=torch.int64)
+    return _Canvas(hidden, settings, probabilities, running, podium)
 
-    def screen(self, packed: Codes) -> Listed:
-        cells = screen(self.head, packed, self.hidden, self.settings, self.room)
-        listed = choose(self.head, self.hidden, self.settings, cells, self.podium, CANVAS)
-        self._race(cells.facts, cells.rungs, None, None, 0, len(packed.codes), TILE)
-        return listed
 
-    def finish(self, listed: Listed | None, out: Denoised) -> None:
-        head, rows, dim, shapes, new = (
-            self.head,
-            self.rows,
-            self.head.dim,
-            self.shapes,
-            self.settings.new_empty,
-        )
-        tile, add = shapes.weigh, shapes.gather
-        blocks, columns = ceil_div(rows, ROWS), ceil_div(dim, add.cols)
-        splits = 1 if listed is None else max(1, shapes.multiprocessors // (blocks * columns))
-        probabilities = self.room[: rows * SLICE].view(rows, SLICE)
-        masses = probabilities.view(torch.bfloat16)
-        cells, running = new(FACTS.value, rows, SLICE // tile.cols), new(rows, FACTS.value)
-        sums = None if listed is None else new(rows, splits * dim)
-        aligned = (dim * 2 | self.hidden.data_ptr() | head.weight.data_ptr()) % 16 == 0
-        described = shapes.copy_engine and listed is None and aligned
-        entries, log_weights, count = listed or (None, None, None)
-        weigh = partial(
-            weigh_cells[(shapes.programs(tile, blocks * ceil_div(min(SLICE, head.vocab), tile.cols)),)],
-            operand(self.hidden, ROWS, tile.step, described),
-            operand(head.weight, tile.cols, tile.step, described),
-            *(self.settings, rows, head.vocab, dim, *head[1:4], entries, log_weights, count),
-            SLICE=SLICE,
-            DESCRIBED=described,
-            PERSISTENT=described and tile.resident > 0,
-            **tile.options(),
-        )
+def _dense(out: Denoised, head: Head, hidden: Tensor, settings: Tensor) -> None:
+    canvas, sums = _canvas(hidden, settings, SLICE), None
+    with torch.autocast(hidden.device.type, enabled=False):
         for first in range(0, head.vocab, SLICE):
-            weigh(first, masses, cells)
-            fold_cells[(rows,)](
-                *(cells, self.settings, rows, head.vocab, count, first, masses, probabilities, running),
-                *(running if sums is None else sums, splits * dim, self.podium),
-                SLICE=SLICE,
-                COLS=tile.cols,
-                PTX=shapes.ptx,
-                num_warps=16,
-            )
-            if listed is None:
-                weight = head.weight[first : first + SLICE]
-                self._race(cells, None, probabilities, running, first, ceil_div(len(weight), TILE), tile.cols)
-                sums = product32(probabilities[:, : len(weight)], weight, sums)
-            else:
-                add_listed_rows[(blocks, columns, splits)](
-                    *(probabilities, head.weight, entries, count, first, rows, dim, sums),
-                    SLICE=SLICE,
-                    **add.options(),
+            _dense_slice(canvas, head, first, sums)
+            count = min(SLICE, head.vocab - first)
+            # cuBLAS is several times slower on a length that is no multiple of 8.
+            for start, end in pairwise(sorted({0, count - count % 8, count})):
+                sums = product32(
+                    canvas.probabilities[:, start:end], head.weight[first + start : first + end], sums
                 )
-        close_rows[(rows, ceil_div(dim, 1024))](
-            running, self.settings, self.podium, entries, sums, head.vocab, splits, dim, *out
-        )
+    _close(out, canvas, head, None, sums, 1)
 
-    def _race(
-        self,
-        cells: Tensor,
-        rungs: Tensor | None,
-        probabilities: Tensor | None,
-        running: Tensor | None,
-        first: int,
-        tiles: int,
-        cols: int,
-    ) -> None:
-        head, groups = self.head, ceil_div(tiles, GROUP.value)
-        scratch = cells.new_empty(self.rows, groups, GROUP.value, dtype=torch.int32)
-        race[(self.rows, groups)](
-            *(cells, rungs, probabilities, running, first, tiles, self.settings, head.weight, self.hidden),
-            *(self.rows, head.vocab, head.dim, *head[1:4], scratch, self.podium),
-            SLICE=SLICE,
-            COLS=cols,
-            PTX=self.shapes.ptx,
+
+@replayed
+def _dense_slice(canvas: _Canvas, head: Head, first: int, sums: Tensor | None) -> None:
+    cells = _weigh(canvas, head, first, None, sums, None)
+    tiles = ceil_div(min(head.vocab - first, canvas.probabilities.shape[1]), TILE)
+    _race(canvas, head, cells, None, first, tiles)
+
+
+@replayed
+def _screened(
+    out: Denoised,
+    head: Head,
+    packed: Codes,
+    hidden: Tensor,
+    settings: Tensor,
+    width: int,
+    length: Tensor | None,
+) -> None:
+    shapes, rows, tiles = tiles_for(hidden.device), len(hidden), ceil_div(head.vocab, TILE)
+    canvas = _canvas(hidden, settings, width, tiles * TILE // 4)
+    screened = screen(head, packed, hidden, settings, canvas.probabilities)
+    length = settings.new_empty(1, dtype=torch.int32) if length is None else length
+    listed = choose(head, hidden, settings, screened, canvas.podium, length, CANVAS)
+    _race(canvas, head, screened.facts, screened.rungs, 0, tiles)
+
+    blocks, columns = ceil_div(rows, ROWS), ceil_div(head.dim, shapes.gather.cols)
+    splits = max(1, shapes.multiprocessors // (blocks * columns))
+    sums, cells = settings.new_empty(rows, splits * head.dim), None
+    for first in range(0, head.vocab, width):
+        cells = _weigh(canvas, head, first, listed, sums, cells)
+        add_listed_rows[(blocks, columns, splits)](
+            *(canvas.probabilities, head.weight, listed.entries, length, first, rows, head.dim, sums),
+            SLICE=width,
+            **shapes.gather.options(),
         )
+    _close(out, canvas, head, listed.entries, sums, splits)
+
+
+def _weigh(
+    canvas: _Canvas, head: Head, first: int, listed: Listed | None, sums: Tensor | None, cells: Tensor | None
+) -> Tensor:
+    """Fold a slice into the running results, and leave its probabilities. Gives its cells' facts."""
+    hidden, settings, probabilities, running, podium = canvas
+    shapes, (rows, width) = tiles_for(hidden.device), probabilities.shape
+    tile, masses = shapes.weigh, probabilities.view(torch.bfloat16)
+    cells = settings.new_empty(FACTS.value, rows, width // tile.cols) if cells is None else cells
+    described = listed is None and describable(head, hidden)
+    entries, log_weights, count = listed or (None, None, None)
+    works = ceil_div(rows, ROWS) * ceil_div(min(width, head.vocab), tile.cols)
+    weigh_cells[(shapes.programs(tile, works),)](
+        *(operand(hidden, ROWS, tile.step, described), operand(head.weight, tile.cols, tile.step, described)),
+        *(
+            settings,
+            rows,
+            head.vocab,
+            head.dim,
+            *head[1:4],
+            entries,
+            log_weights,
+            count,
+            first,
+            masses,
+            cells,
+        ),
+        SLICE=width,
+        DESCRIBED=described,
+        PERSISTENT=described and tile.resident > 0,
+        **tile.options(),
+    )
+    fold_cells[(rows,)](
+        *(cells, settings, rows, head.vocab, count, first, masses, probabilities, running),
+        *((running, 0) if sums is None else (sums, sums.shape[1])),
+        podium,
+        SLICE=width,
+        COLS=tile.cols,
+        PTX=shapes.ptx,
+        num_warps=16,
+    )
+    return cells
+
+
+def _race(canvas: _Canvas, head: Head, cells: Tensor, rungs: Tensor | None, first: int, tiles: int) -> None:
+    hidden, settings, probabilities, running, podium = canvas
+    shapes, rows, groups = tiles_for(hidden.device), len(hidden), ceil_div(tiles, GROUP.value)
+    bounds = (None, probabilities, running) if rungs is None else (rungs, None, None)
+    scratch = cells.new_empty(rows, groups, GROUP.value, dtype=torch.int32)
+    race[(rows, groups)](
+        *(cells, *bounds, first, tiles, settings, head.weight, hidden),
+        *(rows, head.vocab, head.dim, *head[1:4], scratch, podium),
+        SLICE=probabilities.shape[1],
+        COLS=shapes.weigh.cols if rungs is None else TILE,
+        PTX=shapes.ptx,
+    )
+
+
+def _close(
+    out: Denoised, canvas: _Canvas, head: Head, entries: Tensor | None, sums: Tensor | None, splits: int
+) -> None:
+    close_rows[(canvas.hidden.shape[0], ceil_div(head.dim, 1024))](
+        canvas.running, canvas.settings, canvas.podium, entries, sums, head.vocab, splits, head.dim, *out
+    )

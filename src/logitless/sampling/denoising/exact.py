@@ -4,16 +4,17 @@ import triton.language as tl
 
 from logitless.kernels.launch import kernel
 from logitless.kernels.product import LOG2E, ROWS, block_product, tile_product, to_logits
-from logitless.kernels.softmax import LOWEST, NOTHING, best_of, better
+from logitless.kernels.softmax import LOWEST, NOTHING, best_of, better, part_entropy
 from logitless.sampling.denoising.podium import enter, winner
+from logitless.sampling.draw_kernels import joined
 from logitless.sampling.gumbel_kernels import TILE, noisy
 from logitless.sampling.settings import coldness_of, filters_of, is_valid, keys_of
 
-# What is known of a run of entries, be it a cell or all so far. Masses are relative to its top.
+# What is known of a run of entries, be it a cell or all so far. Its mass is relative to its top.
 TOP = tl.constexpr(0)
 _ARGMAX = tl.constexpr(1)
-MASS = tl.constexpr(2)
-_MOMENT = tl.constexpr(3)  # the sum of mass times scaled logit
+LOG_MASS = tl.constexpr(2)
+_ENTROPY = tl.constexpr(3)
 FACTS = tl.constexpr(4)
 LIFT = tl.constexpr(2.0**14)  # keeps faint probabilities within float16's range
 
@@ -66,13 +67,14 @@ def weigh_cells(
         live, own, stride = slot < rows, cells + slot * (SLICE // COLS) + cell, rows * (SLICE // COLS)
         tl.store(own + stride * TOP, top, live)
         tl.store(own + stride * _ARGMAX, best_lane + start, live)
-        scaled = (logits - top[:, None]) * (coldness_of(settings, row) * LOG2E)[:, None]
+        scaled = (logits - top[:, None]) * coldness_of(settings, row)[:, None]
         if entries is not None:
-            mass = tl.exp2(scaled + (tl.load(log_weights + place) * LOG2E)[None, :])
+            mass = tl.exp2(scaled * LOG2E + (tl.load(log_weights + place) * LOG2E)[None, :])
         else:
-            mass = tl.exp2(scaled)
-        tl.store(own + stride * MASS, tl.sum(mass, 1), live)
-        tl.store(own + stride * _MOMENT, tl.sum(mass * tl.maximum(scaled, -200.0), 1) * (1 / LOG2E), live)
+            mass = tl.exp2(scaled * LOG2E)
+        total = tl.sum(mass, 1)
+        tl.store(own + stride * LOG_MASS, tl.log(total), live)
+        tl.store(own + stride * _ENTROPY, part_entropy(scaled, mass, tl.zeros_like(top), total), live)
         tl.store(
             masses + slot[:, None] * SLICE + cell * COLS + lane[None, :], mass.to(tl.bfloat16), live[:, None]
         )
@@ -108,18 +110,22 @@ def fold_cells(
     own, live, so_far = cells + row * CELLS + cell, cell < used, running + row * FACTS + tl.arange(0, 1)
     tops, old_top = tl.load(own + stride * TOP, live, LOWEST), tl.load(so_far + TOP, resumed, LOWEST)
     places = tl.load(own + stride * _ARGMAX, live, 0.0)
-    mass, old_mass = tl.load(own + stride * MASS, live, 0.0), tl.load(so_far + MASS, resumed, 0.0)
-    moments, old_moment = tl.load(own + stride * _MOMENT, live, 0.0), tl.load(so_far + _MOMENT, resumed, 0.0)
+    log_masses, entropies = (
+        tl.load(own + stride * LOG_MASS, live, NOTHING),
+        tl.load(own + stride * _ENTROPY, live, 0.0),
+    )
+    old_log_mass, old_entropy = (
+        tl.load(so_far + LOG_MASS, resumed, NOTHING),
+        tl.load(so_far + _ENTROPY, resumed, 0.0),
+    )
     top, argmax = best_of(tops, places)
     top, argmax = better(top, argmax, old_top, tl.load(so_far + _ARGMAX, resumed, 0.0))
-    shifts = tl.maximum((tops - top[:, None]) * coldness, -200.0)
-    old_shift = tl.maximum((old_top - top) * coldness, -200.0)
-    total = tl.sum(mass * tl.exp(shifts), 1) + old_mass * tl.exp(old_shift)
-    moment = tl.sum((moments + mass * shifts) * tl.exp(shifts), 1) + (
-        old_moment + old_mass * old_shift
-    ) * tl.exp(old_shift)
+    log_mass, entropy = joined(tops, log_masses, entropies, top, coldness)
+    log_mass, entropy = joined(
+        tl.join(old_top, top), tl.join(old_log_mass, log_mass), tl.join(old_entropy, entropy), top, coldness
+    )
     tl.debug_barrier()
-    facts = top, argmax, total, moment
+    facts = top, argmax, log_mass, entropy
     for fact in tl.static_range(FACTS):
         tl.store(so_far + fact, facts[fact])
     if count is None:  # the cells' best entries give the race a score to beat
@@ -130,7 +136,7 @@ def fold_cells(
         )
         enter(podium + row, tl.sum(score), tl.sum(token).to(tl.int32), resumed)
 
-    top, share = tl.sum(top), tl.sum(tl.where(total == 0, 0.0, 1 / total))
+    top, share = tl.sum(top), tl.sum(tl.where(log_mass == NOTHING, 0.0, tl.exp(-log_mass)))
     SPAN: tl.constexpr = min(SLICE, 16384)
     for start in range(0, used, SPAN // COLS):
         part = start + tl.arange(0, SPAN // COLS)[:, None]
@@ -139,7 +145,7 @@ def fold_cells(
         scaled = tl.load(masses + place, part < used).to(tl.float32) * (tl.exp(shift) * (share * LIFT))
         tl.store(probabilities + place, scaled, part < used)
     if resumed:
-        kept = tl.sum(old_mass * tl.exp(old_shift)) * share
+        kept = tl.sum(tl.exp((old_top - top) * coldness + old_log_mass)) * share
         for start in range(0, width, 8192):
             k = start + tl.arange(0, 8192)
             tl.store(sums + row * width + k, tl.load(sums + row * width + k, k < width) * kept, k < width)
@@ -196,17 +202,14 @@ def close_rows(
     soft_embeddings: tl.tensor,
 ) -> None:
     row, k = tl.program_id(0), tl.program_id(1) * 1024 + tl.arange(0, 1024)
-    total, argmax = (
-        tl.load(running + row * FACTS + MASS),
-        tl.load(running + row * FACTS + _ARGMAX).to(tl.int32),
-    )
-    ok = (total > 0) & is_valid(settings, row)
+    argmax = tl.load(running + row * FACTS + _ARGMAX).to(tl.int32)
+    ok = (tl.load(running + row * FACTS + LOG_MASS) > NOTHING) & is_valid(settings, row)
     if entries is not None:
         argmax = tl.load(entries + argmax, ok, 0)
     argmax = tl.where(ok, argmax, 0)
     tl.store(argmaxes + row, argmax)
     tl.store(tokens + row, tl.where(ok & (filters_of(settings, row)[0] != 1), winner(podium + row), argmax))
-    entropy = tl.log(total) - tl.load(running + row * FACTS + _MOMENT) / total
+    entropy = tl.load(running + row * FACTS + _ENTROPY)
     tl.store(entropies + row, tl.where(ok, entropy, float("nan")))
     soft = tl.zeros((1024,), tl.float32)
     for split in range(splits):

@@ -26,9 +26,7 @@ def denoise(head: Head, hidden: Tensor, options: Options) -> Denoised:
     by_row, greedy = _by_row(options, hidden)
     for start in range(0, len(hidden), height):
         span = slice(start, start + height)
-        own = options._replace(
-            temperature=by_row.temperature[span], seed=by_row.seed[span], step=by_row.step[span]
-        )
+        own = options._replace(temperature=by_row.temperature, seed=by_row.seed).of_rows(span)
         logits = portable.logits(head, hidden[span])
         drawn = portable.draw(logits, own, True)
         assert drawn.entropy is not None

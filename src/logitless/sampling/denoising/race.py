@@ -8,7 +8,7 @@ import triton.language as tl
 
 from logitless.kernels.launch import kernel
 from logitless.kernels.softmax import NOTHING
-from logitless.sampling.denoising.exact import FACTS, LIFT, MASS, TOP
+from logitless.sampling.denoising.exact import FACTS, LIFT, LOG_MASS, TOP
 from logitless.sampling.denoising.podium import enter, one_logit, score_to_beat
 from logitless.sampling.denoising.screen import RUNG
 from logitless.sampling.draw_kernels import EVERYTHING
@@ -65,9 +65,7 @@ def race(
         )
     else:
         tops = tl.load(cells + row * (SLICE // COLS) + own // (COLS // TILE), own < tiles, NOTHING)
-        lse = tl.load(running + row * FACTS + TOP) * coldness + tl.log(
-            tl.load(running + row * FACTS + MASS) / LIFT
-        )
+        lse = tl.load(running + row * FACTS + TOP) * coldness + tl.load(running + row * FACTS + LOG_MASS)
     slack = tl.abs(best) * 2**-18
     promise = tops * coldness + noise_bound(first_key, second_key, first // TILE + own, PTX) + slack
     racing = (filters_of(settings, row)[0] != 1) & (tl.abs(best) < EVERYTHING)
@@ -84,7 +82,7 @@ def race(
             upper = _widened(tl.load(cells + own_tile) - below, tl.load(radii + own_tile), softcap) * coldness
         else:  # rounded twice, and perhaps to a subnormal
             rounded = tl.load(probabilities + row * SLICE + own_tile * TILE + lane).to(tl.float32)
-            upper = lse + tl.log(rounded * (1 + 2**-6) + 2**-24)
+            upper = lse + tl.log((rounded * (1 + 2**-6) + 2**-24) * (1 / LIFT))
         tile = first // TILE + own_tile
         ids = tile * TILE + lane
         bounds = noisy(upper + slack, first_key, second_key, tile, lane, PTX)

@@ -8,6 +8,7 @@ import torch
 from logitless.head import DTYPES, Head
 from logitless.sampling.denoising import portable
 from logitless.sampling.denoising.result import Denoised
+from logitless.sampling.options import STATS
 from logitless.sampling.selftest import Variant, moved, packed_copy, problem, weight_obstacle
 from logitless.verify.rule import agreement, compare
 from logitless.verify.selftest import Check, Results, first_use, rehearsed
@@ -17,7 +18,7 @@ _ROWS = 136
 
 def obstacle(head: Head, bits: int) -> str | None:
     weight, bias_dtype = head.weight, None if head.bias is None else head.bias.dtype
-    variant = Variant(weight.device, weight.dtype, True, bits, _ROWS, bias_dtype, head.softcap is not None)
+    variant = Variant(weight.device, weight.dtype, STATS, bits, _ROWS, bias_dtype, head.softcap is not None)
     return weight_obstacle(weight) or first_use(_self_test, "denoising", variant, weight.device)
 
 
@@ -29,7 +30,7 @@ def checks(device: torch.device) -> Iterator[Check]:
                 path,
                 dtype,
                 "cap",
-                partial(_self_test, "", Variant(device, dtype, True, bits, _ROWS, capped=True)),
+                partial(_self_test, "", Variant(device, dtype, STATS, bits, _ROWS, capped=True)),
             )
 
 

@@ -9,7 +9,7 @@ from logitless.sampling.denoising import portable
 from logitless.sampling.denoising.result import Denoised
 from logitless.sampling.denoising.selftest import obstacle
 from logitless.sampling.layout import Codes
-from logitless.sampling.operations import contiguous, contiguous_options
+from logitless.sampling.operations import contiguous, custom_op, joined_codes, kernels, split_codes
 from logitless.sampling.options import Options, Real, Whole, checked_options
 from logitless.sampling.packed_head import PackedHead
 
@@ -68,22 +68,22 @@ def denoise(
     shape = hidden.shape[:-1]
     options = checked_options(shape, hidden.device, temperature, 0, 1.0, 0.0, seed, step)
     if torch.compiler.is_compiling():
-        result = _op(rows, *head[:4], list(packed or ()), list(options.by_row(len(rows), rows.device)))
+        result = _op(rows, *head[:4], *split_codes(packed), *options.split())
     else:
         result = _routed(head, packed, rows, options)
+    if len(shape) == 1:
+        return Denoised(*result)
     return Denoised(*[x.view(*shape, *x.shape[1:]) if shape else x[0] for x in result])
 
 
 def _routed(head: Head, packed: Codes | None, hidden: Tensor, options: Options) -> Denoised:
     if len(hidden) == 0 or obstacle(head, 16 if packed is None else packed.bits):
         return portable.denoise(head, hidden, options)
-    from logitless.sampling.denoising import engine
-
-    with on_device(hidden.device), torch.autocast(hidden.device.type, enabled=False):
-        return engine.denoise(contiguous(head), packed, hidden, options)
+    with on_device(hidden.device):
+        return kernels("denoising.engine").denoise(contiguous(head), packed, hidden, options)
 
 
-@torch.library.custom_op("logitless::denoise", mutates_args=())
+@custom_op("denoise", lambda hidden, *_: list(Denoised.unwritten(hidden)))
 def _op(
     hidden: Tensor,
     weight: Tensor,
@@ -91,12 +91,10 @@ def _op(
     scale: float,
     softcap: float | None,
     packed: list[Tensor],
-    options: list[Tensor],
+    bits: int,
+    options: list[Tensor | None],
+    reals: list[float],
+    wholes: list[int],
 ) -> list[Tensor]:
-    unfiltered = contiguous_options(options)._replace(top_k=0, top_p=1.0, min_p=0.0)
-    return list(
-        _routed(Head(weight, bias, scale, softcap), Codes(*packed) if packed else None, hidden, unfiltered)
-    )
-
-
-_op.register_fake(lambda hidden, *_: list(Denoised.unwritten(hidden)))
+    head, own = Head(weight, bias, scale, softcap), Options.joined(options, reals, wholes)
+    return list(_routed(head, joined_codes(packed, bits), hidden, own))

@@ -11,14 +11,23 @@ from logitless.kernels.softmax import LOWEST, NOTHING
 from logitless.kernels.tiles import tiles_for
 from logitless.sampling.draw_kernels import EVERYTHING, table_size
 from logitless.sampling.gumbel_kernels import TILE, noise_bound, noisy
+from logitless.sampling.layout import block_for
+from logitless.sampling.packed.tally import LISTED, resting
 from logitless.sampling.search import reached_by
 from logitless.sampling.settings import coldness_of, filters_of, keys_of
 
 
 @kernel("tiles")
 def _aim(
-    settings: tl.tensor, floors: tl.tensor, tiles: tl.tensor, TILES: tl.constexpr, PTX: tl.constexpr
+    counters: tl.tensor,
+    settings: tl.tensor,
+    floors: tl.tensor,
+    tiles: tl.tensor,
+    TILES: tl.constexpr,
+    PTX: tl.constexpr,
 ) -> None:
+    if resting(counters):
+        return
     row, tile = tl.program_id(0).to(tl.int64), tl.arange(0, TILES)
     own = floors + row * tiles + tile
     guesses = tl.load(own, tile < tiles, LOWEST)
@@ -51,10 +60,12 @@ def _mark(
     rows: tl.tensor,
     vocab: tl.tensor,
     listed: tl.tensor,
-    counter: tl.tensor,
+    counters: tl.tensor,
     BLOCK: tl.constexpr,
     HEIGHT: tl.constexpr,
 ) -> None:
+    if resting(counters):
+        return
     tile, tiles, lane = tl.program_id(0), tl.num_programs(0), tl.arange(0, TILE)
     marks = tl.zeros((TILE,), tl.int64)
     for start in tl.static_range(0, BLOCK, HEIGHT):
@@ -70,7 +81,7 @@ def _mark(
     ones = ((marks != 0) & (entry < vocab)).to(tl.int32)
     count = tl.sum(ones)
     if count > 0:
-        place = tl.atomic_add(counter, count, sem="relaxed") + tl.cumsum(ones, 0) - 1
+        place = tl.atomic_add(counters + LISTED, count, sem="relaxed") + tl.cumsum(ones, 0) - 1
         tl.store(listed + place, entry, ones > 0)
         tl.store(listed + vocab + place, marks, ones > 0)
 
@@ -81,17 +92,17 @@ def choose(
     tops: Tensor,
     floors: Tensor,
     listed: Tensor,
-    counter: Tensor,
-    block: int,
+    counters: Tensor,
 ) -> None:
     """Turn the likely values in `floors` into floors, and list the entries that reach one.
 
     `listed` is int64 `[2, vocab]`: the entries, in any order, and for each a bit for every row that wants it.
     """
     (rows, tiles), ptx = tops.shape, tiles_for(tops.device).ptx
-    _aim[(rows,)](settings, floors, tiles, TILES=table_size(tiles), PTX=ptx, num_warps=8)
+    block = block_for(rows)
+    _aim[(rows,)](counters, settings, floors, tiles, TILES=table_size(tiles), PTX=ptx, num_warps=8)
     _mark[(tiles,)](
-        *(uppers, tops, floors, rows, listed.shape[1], listed, counter),
+        *(uppers, tops, floors, rows, listed.shape[1], listed, counters),
         BLOCK=block,
         HEIGHT=min(block, 32),
     )

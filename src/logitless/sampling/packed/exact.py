@@ -6,15 +6,14 @@ from torch import Tensor
 
 from logitless.head import Head
 from logitless.kernels.launch import kernel
-from logitless.kernels.product import tile_product, to_logits
+from logitless.kernels.product import operand, tile_product, to_logits
 from logitless.kernels.softmax import NOTHING
 from logitless.kernels.tiles import ceil_div, tiles_for
 from logitless.sampling.draw_kernels import nan_first
 from logitless.sampling.gumbel_kernels import TILE
 from logitless.sampling.layout import block_for
+from logitless.sampling.packed.tally import LISTED, MISSES, RESCORED, WHOLE, resting
 from logitless.sampling.penalties import Penalties
-
-_STEP = tl.constexpr(128)
 
 
 @triton.jit
@@ -37,7 +36,7 @@ def penalized(
     return logits
 
 
-@kernel("rows", "vocab", "suppress_stride")
+@kernel("rows", "vocab", "suppress_stride", "most_listed")
 def _exact(
     weight: tl.tensor,
     hidden: tl.tensor,
@@ -52,18 +51,28 @@ def _exact(
     seen: tl.tensor,
     penalty: tl.tensor,
     listed: tl.tensor,
-    counter: tl.tensor,
+    most_listed: tl.tensor,
+    counters: tl.tensor,
+    next_counters: tl.tensor,
     logits: tl.tensor,
     tops: tl.tensor,
     COLS: tl.constexpr,
     HEIGHT: tl.constexpr,
+    STEP: tl.constexpr,
+    DESCRIBED: tl.constexpr,
 ) -> None:
     tiles, blocks, count = tl.cdiv(vocab, TILE), tl.cdiv(rows, COLS), vocab
     if listed is not None:
-        count = tl.load(counter)
-    elif counter is not None:
-        count *= tl.load(counter)
-    for work in range(tl.program_id(0), tl.cdiv(count, HEIGHT) * blocks, tl.num_programs(0)):
+        count = tl.load(counters + LISTED)
+        given_up = resting(counters) | (count > most_listed)
+        tl.store(counters + tl.where(given_up, WHOLE, RESCORED), 1, tl.program_id(0) == 0)
+        count = tl.where(given_up, 0, count)
+    elif counters is not None:
+        whole = tl.load(counters + WHOLE)
+        tl.store(next_counters + MISSES, (tl.load(counters + MISSES) + 1) * whole, tl.program_id(0) == 0)
+        count *= whole
+    works = tl.cdiv(count, HEIGHT) * blocks
+    for work in tl.range(tl.program_id(0), works, tl.num_programs(0), flatten=DESCRIBED):
         place, slot = (
             work // blocks * HEIGHT + tl.arange(0, HEIGHT),
             work % blocks * COLS + tl.arange(0, COLS),
@@ -72,8 +81,13 @@ def _exact(
         if listed is not None:
             marks = tl.load(listed + vocab + place, place < count, 0)
             entries = tl.load(listed + entries).to(tl.int32)
-        total = tl.zeros((HEIGHT, COLS), tl.float32)
-        total = tile_product(weight, entries, hidden, own, dim, COLS, _STEP, add_to=total)
+        if DESCRIBED:
+            total = tile_product(
+                weight, work // blocks * HEIGHT, hidden, work % blocks * COLS, dim, COLS, STEP, True
+            )
+        else:
+            total = tl.zeros((HEIGHT, COLS), tl.float32)
+            total = tile_product(weight, entries, hidden, own, dim, COLS, STEP, add_to=total)
         entry, row, live = entries[:, None], own.to(tl.int64)[None, :], slot[None, :] < rows
         exact = to_logits(total, entry, bias, scale, softcap)
         exact = penalized(exact, row, entry, vocab, suppress, suppress_stride, seen, penalty)
@@ -88,30 +102,49 @@ def _exact(
             tl.store(tops + slot * tiles + work // blocks, tl.max(nan_first(exact), 0), slot < rows)
 
 
+def describable(head: Head, hidden: Tensor) -> bool:
+    aligned = (head.dim * 2 | hidden.data_ptr() | head.weight.data_ptr()) % 16 == 0
+    return aligned and tiles_for(hidden.device).copy_engine
+
+
 def exact_logits(
     head: Head,
     hidden: Tensor,
     penalties: Penalties,
     logits: Tensor,
     tops: Tensor,
-    counter: Tensor | None = None,
+    counters: Tensor | None = None,
+    *,
     listed: Tensor | None = None,
+    most_listed: int = 0,
+    next_counters: Tensor | None = None,
 ) -> None:
     """Fill `[rows, whole tiles]` logits and the tiles' maxima.
 
-    With `listed`, only its first `counter` entries, for the rows that marked them.
-    Without, a `counter` of 0 skips the work and 1 asks for it.
+    With `listed`, only its entries, for the rows that marked them, unless there are more than `most_listed`.
+    With `next_counters`, only if the `counters` ask for the whole head, which those are told.
     """
-    rows, tiles = tops.shape
-    cols, shapes = max(16, block_for(rows)), tiles_for(hidden.device)
-    height, stages = (TILE.value, 3) if listed is None else (64, 4)
+    (rows, tiles), shapes = tops.shape, tiles_for(hidden.device)
+    cols = max(16, block_for(rows))
+    height, step, stages, warps, resident, described = _shape(cols, listed is not None, counters is not None)
+    described = described and describable(head, hidden)
     programs = tiles * ceil_div(rows, cols)
-    if counter is not None:  # most programs would find nothing to do
-        programs = min(programs, 3 * shapes.multiprocessors)
-    _exact[(programs,)](
-        *(head.weight, hidden, rows, head.vocab, head.dim, head.bias, head.scale, head.softcap),
-        *(*penalties.arguments(), listed, counter, logits, tops),
+    _exact[(min(programs, resident * shapes.multiprocessors or programs),)](
+        *(operand(head.weight, height, step, described), operand(hidden, cols, step, described)),
+        *(rows, head.vocab, head.dim, *head[1:4], *penalties.arguments()),
+        *(listed, most_listed, counters, next_counters, logits, tops),
         COLS=cols,
         HEIGHT=height,
-        num_stages=shapes.stages(2 * _STEP.value * (height + cols), stages),
+        STEP=step,
+        DESCRIBED=described,
+        num_warps=warps,
+        num_stages=shapes.stages(2 * step * (height + cols), stages),
     )
+
+
+def _shape(cols: int, listed: bool, gated: bool) -> tuple[int, int, int, int, int, bool]:
+    if listed:
+        return 64, 128, 4, 4, 3, False
+    if cols > 64:
+        return 128, 64, 3, 8, 1, True
+    return 128, 128, 3, 4, 2 if gated else 0, False

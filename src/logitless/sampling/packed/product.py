@@ -3,9 +3,10 @@
 import triton
 import triton.language as tl
 
+from logitless.kernels.quantize import ENERGY, ERROR, SHIFT, SIZE, STEP, UNIT, norm_bound
 from logitless.sampling.gumbel_kernels import TILE
-from logitless.sampling.layout import Codes
-from logitless.sampling.packed.codes import ERROR, RAW, SHIFT, SIZE, STEP, UNIT
+
+_PLANE = tl.constexpr(UNIT // 4)
 
 
 @triton.jit
@@ -42,12 +43,16 @@ def coded_value(
 
 
 @triton.jit
-def radius_of(
-    error: tl.tensor, size: tl.tensor, raw: tl.tensor, row_facts: tl.tensor, stride: tl.tensor
-) -> tl.tensor:
-    """How far an exact product can be from its coded value, given an entry's facts."""
-    radius = error * tl.load(row_facts + stride * SIZE) + size * tl.load(row_facts + stride * ERROR)
-    return radius + raw * tl.load(row_facts + stride * RAW)
+def norms_of(facts: tl.tensor, stride: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Bounds on the norms of what the codes lose, of what was coded, and of the row as it was given."""
+    coded = norm_bound(tl.load(facts + stride * ENERGY))
+    return tl.load(facts + stride * ERROR), coded, tl.load(facts + stride * SIZE)
+
+
+@triton.jit
+def radius_of(entry: tl.tuple, row: tl.tuple, rounding: tl.tensor) -> tl.tensor:
+    """How far an exact product can be from its coded value, given both operands' `norms_of`."""
+    return entry[0] * (row[1] + row[0]) + entry[1] * row[0] + entry[2] * (row[2] * rounding)
 
 
 @triton.jit
@@ -57,64 +62,24 @@ def with_lane(value: tl.tensor, lane: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _plane(
-    codes: tl.tensor, index: tl.tensor, HEIGHT: tl.constexpr, PLANE: tl.constexpr, DESCRIBED: tl.constexpr
-) -> tl.tensor:
-    if DESCRIBED:
-        plane = codes.load([index * HEIGHT, 0])
-    else:
-        within = tl.arange(0, HEIGHT)[:, None] * PLANE + tl.arange(0, PLANE)[None, :]
-        plane = tl.load(codes + tl.cast(index, tl.int64) * (HEIGHT * PLANE) + within)
-    return plane
-
-
-@triton.jit
-def _add_product(
-    total: tl.tensor, entries: tl.tensor, rows: tl.tensor, ENTRIES_DOWN: tl.constexpr
-) -> tl.tensor:
-    if ENTRIES_DOWN:
-        total = tl.dot(entries, rows.T, total, out_dtype=tl.int32)
-    else:
-        total = tl.dot(rows, entries.T, total, out_dtype=tl.int32)
-    return total
-
-
-@triton.jit
-def coded_product(
+def six_bit_product(
     codes: tl.tensor,
-    tile: tl.tensor,
+    entries: tl.tensor,
     hidden_codes: tl.tensor,
-    block: tl.tensor,
-    units: tl.tensor,
-    BITS: tl.constexpr,
-    HEIGHT: tl.constexpr,
-    ENTRIES_DOWN: tl.constexpr,
-    DESCRIBED: tl.constexpr,
+    rows: tl.tensor,
+    channels: tl.tensor,
     PTX: tl.constexpr,
 ) -> tl.tensor:
-    """Sums of products of codes, for a tile of entries and a block of `HEIGHT` coded rows."""
-    total = tl.zeros((TILE, HEIGHT) if ENTRIES_DOWN else (HEIGHT, TILE), tl.int32)
-    if BITS == 8:
-        for plane in range(units * 2):
-            entries = _plane(codes, tile * units * 2 + plane, TILE, UNIT // 2, DESCRIBED)
-            rows = _plane(hidden_codes, block * units * 2 + plane, HEIGHT, UNIT // 2, DESCRIBED)
-            total = _add_product(total, entries, rows, ENTRIES_DOWN)
-    else:
-        for unit in range(units):
-            first = _plane(codes, (tile * units + unit) * 3, TILE, UNIT // 4, DESCRIBED)
-            second = _plane(codes, (tile * units + unit) * 3 + 1, TILE, UNIT // 4, DESCRIBED)
-            third = _plane(codes, (tile * units + unit) * 3 + 2, TILE, UNIT // 4, DESCRIBED)
-            planes = first, second, third, _fourth_plane(first, second, third, PTX)
-            for plane in tl.static_range(4):
-                rows = _plane(hidden_codes, (block * units + unit) * 4 + plane, HEIGHT, UNIT // 4, DESCRIBED)
-                total = _add_product(total, planes[plane], rows, ENTRIES_DOWN)
-    return total.to(tl.float32)
-
-
-def stage_bytes(packed: Codes, height: int) -> int:
-    """The shared memory that one step of `coded_product` loads."""
-    return (
-        (TILE.value + height) * packed.width
-        if packed.bits == 8
-        else (TILE.value * 3 + height * 4) * packed.width
-    )
+    """`tile_product` for six-bit entries, whose fourth plane is restored on the way."""
+    k, units = tl.arange(0, _PLANE), channels // UNIT
+    left = codes + entries.to(tl.int64)[:, None] * (units * 3 * _PLANE) + k[None, :]
+    right = hidden_codes + rows[None, :] * channels + k[:, None]
+    total = tl.zeros((entries.shape[0], rows.shape[0]), tl.int32)
+    for unit in range(units):
+        own = left + unit * 3 * _PLANE
+        first, second, third = tl.load(own), tl.load(own + _PLANE), tl.load(own + 2 * _PLANE)
+        planes = first, second, third, _fourth_plane(first, second, third, PTX)
+        for plane in tl.static_range(4):
+            other = tl.load(right + unit * UNIT + plane * _PLANE)
+            total = tl.dot(planes[plane], other, total, out_dtype=tl.int32)
+    return total

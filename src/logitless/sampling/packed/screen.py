@@ -5,29 +5,33 @@ from torch import Tensor
 
 from logitless.head import Head
 from logitless.kernels.launch import kernel
-from logitless.kernels.product import to_logits
+from logitless.kernels.product import tile_product, to_logits
+from logitless.kernels.quantize import FINE, UNIT
 from logitless.kernels.softmax import LOWEST, NOTHING
 from logitless.kernels.tiles import tiles_for
 from logitless.sampling.draw_kernels import nan_first
 from logitless.sampling.gumbel_kernels import TILE
-from logitless.sampling.layout import Codes
-from logitless.sampling.packed.codes import ERROR, FINE, RAW, SIZE, Coded
+from logitless.sampling.layout import Codes, block_for
+from logitless.sampling.packed.codes import code_hidden
 from logitless.sampling.packed.exact import penalized
-from logitless.sampling.packed.product import coded_product, coded_value, radius_of, stage_bytes, with_lane
+from logitless.sampling.packed.product import coded_value, norms_of, radius_of, six_bit_product, with_lane
+from logitless.sampling.packed.tally import resting
 from logitless.sampling.penalties import Penalties
 
 _SIGMAS = 4.0  # a likely value is this many typical errors below the coded one
 
 
-@kernel("rows", "vocab", "units", "suppress_stride")
+@kernel("rows", "vocab", "suppress_stride")
 def _screen(
+    counters: tl.tensor,
     codes: tl.tensor,
     facts: tl.tensor,
     hidden_codes: tl.tensor,
     hidden_facts: tl.tensor,
     rows: tl.tensor,
     vocab: tl.tensor,
-    units: tl.tensor,
+    channels: tl.tensor,
+    rounding: tl.tensor,
     margin: tl.tensor,
     bias: tl.tensor,
     scale: tl.tensor,
@@ -42,29 +46,35 @@ def _screen(
     BITS: tl.constexpr,
     BLOCK: tl.constexpr,
     DEPTH: tl.constexpr,
+    STEP: tl.constexpr,
     PTX: tl.constexpr,
 ) -> None:
+    if resting(counters):
+        return
     tile, tiles = tl.program_id(0), tl.num_programs(0)
-    total = coded_product(codes, tile, hidden_codes, 0, units, BITS, BLOCK * DEPTH, True, False, PTX)
+    entries = tl.minimum(tile * TILE + tl.arange(0, TILE), vocab - 1)
+    coded_rows = tl.minimum(tl.arange(0, BLOCK * DEPTH), rows * DEPTH - 1)
+    if BITS == 6:
+        total = six_bit_product(codes, entries, hidden_codes, coded_rows, channels, PTX)
+    else:
+        total = tile_product(
+            codes, entries, hidden_codes, coded_rows, channels, BLOCK * DEPTH, STEP, SUM=tl.int32
+        )
+    total = total.to(tl.float32)
     if DEPTH == 2:
         coarse, fine = tl.split(tl.reshape(total, (TILE, BLOCK, 2)))
         total = coarse + fine * (1 / FINE)
     lane, slot = tl.arange(0, TILE)[:, None], tl.arange(0, BLOCK)
     entry, row = tile * TILE + lane, tl.minimum(slot, rows - 1).to(tl.int64)[None, :]
-    own, padded = facts + entry, tiles * TILE
+    padded = tiles * TILE
     middle = coded_value(
         total,
         facts + tile * TILE + tl.arange(0, TILE),
         padded,
         hidden_facts + tl.minimum(slot, rows - 1),
-        BLOCK,
+        rows,
     )
-    error, size, raw = (
-        tl.load(own + padded * ERROR),
-        tl.load(own + padded * SIZE),
-        tl.load(own + padded * RAW),
-    )
-    radius = radius_of(error, size, raw, hidden_facts + row, BLOCK)
+    radius = radius_of(norms_of(facts + entry, padded), norms_of(hidden_facts + row, rows), rounding)
     radius = tl.where(scale < 0, -radius, radius)
 
     real = tl.minimum(entry, vocab - 1)
@@ -86,30 +96,31 @@ def _screen(
 def screen(
     head: Head,
     packed: Codes,
-    coded: Coded,
+    hidden: Tensor,
     penalties: Penalties,
+    counters: Tensor,
     uppers: Tensor,
     tops: Tensor,
     likely: Tensor,
 ) -> None:
-    rows, tiles = tops.shape
-    stages = 3 if packed.bits == 6 and coded.block < 64 else 4
+    (rows, tiles), shapes = tops.shape, tiles_for(hidden.device)
+    block = block_for(rows)
+    coded = code_hidden(hidden, packed, 2 if block <= 32 else 1)
+    step, stages, warps = _shape(packed.bits, block)
     _screen[(tiles,)](
-        *(
-            packed.codes,
-            packed.facts,
-            coded.codes,
-            coded.facts,
-            rows,
-            head.vocab,
-            packed.codes.shape[1],
-        ),
-        *(min(1.0, _SIGMAS / head.dim**0.5), head.bias, head.scale, head.softcap, *penalties.arguments()),
+        *(counters, packed.codes, packed.facts, coded.codes, coded.facts, rows, head.vocab, packed.channels),
+        *(coded.rounding, min(1.0, _SIGMAS / head.dim**0.5), *head[1:4], *penalties.arguments()),
         *(uppers, tops, likely),
         BITS=packed.bits,
-        BLOCK=coded.block,
+        BLOCK=block,
         DEPTH=coded.depth,
-        PTX=tiles_for(uppers.device).ptx,
-        num_warps=8,
-        num_stages=tiles_for(uppers.device).stages(stage_bytes(packed, coded.block * coded.depth), stages),
+        STEP=step,
+        PTX=shapes.ptx,
+        num_warps=warps,
+        num_stages=shapes.stages(step * (TILE.value * packed.bits // 8 + block * coded.depth), stages),
     )
+
+
+def _shape(bits: int, block: int) -> tuple[int, int, int]:
+    """Channels a step, stages and warps."""
+    return (UNIT.value, 3 if block < 64 else 4, 8) if bits == 6 else (128, 4, 8)

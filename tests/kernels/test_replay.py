@@ -1,0 +1,84 @@
+"""A replayed plan launches what a direct call would, with each call's own tensors and numbers."""
+
+import ctypes
+from types import SimpleNamespace
+
+import pytest
+import torch
+from drawing import normal
+from machine import GPU
+
+from logitless import PackedHead, denoise, sample
+
+launch = pytest.importorskip("logitless.kernels.launch", reason="needs Triton")
+replay = pytest.importorskip("logitless.kernels.replay", reason="needs Triton")
+
+
+def at(address, like):
+    """A CPU tensor over this memory."""
+    span = 1 + sum((size - 1) * stride for size, stride in zip(like.shape, like.stride(), strict=True))
+    memory = (ctypes.c_byte * (span * like.itemsize)).from_address(address)
+    return torch.frombuffer(memory, dtype=like.dtype).as_strided(like.shape, like.stride())
+
+
+def interpreted_build(kernel, grid, arguments, constants):
+    """Takes addresses, as a compiled kernel does."""
+
+    def restored(value, like):
+        if hasattr(like, "base"):
+            return type(like)(**vars(value) | {"base": at(value.base.data_ptr(), like.base)})
+        return at(value, like) if isinstance(like, torch.Tensor) else value
+
+    def run(*values):
+        kernel.function[values[:3]](*map(restored, values[4:], arguments), **constants)
+
+    return launch.Build(run, (), (), None)
+
+
+@pytest.fixture
+def replaying(kernels, monkeypatch):
+    """Compares a call through plans with a direct one, and counts the plans made."""
+    made, plan = [], replay._Plan
+    monkeypatch.setattr(replay, "_Plan", lambda *arguments: made.append(1) or plan(*arguments))
+
+    def check(call):
+        with monkeypatch.context() as direct:
+            direct.setattr(replay, "_compiles", lambda _: False)
+            truth = call()
+        with monkeypatch.context() as planned:
+            if not GPU:
+                planned.setattr(replay, "_compiles", lambda _: True)
+                planned.setattr(launch.Kernel, "build", interpreted_build)
+                planned.setattr(launch, "stream_getter", lambda: abs)
+            ours = call()
+        assert all(a is b or torch.equal(a, b) for a, b in zip(ours, truth, strict=True))
+        return ours
+
+    return SimpleNamespace(check=check, made=made)
+
+
+def test_numbers_change_without_a_new_plan_and_results_are_kept(replaying):
+    logits = normal(3, 2, 416)
+    first = replaying.check(lambda: sample(logits[0], top_k=3, seed=1, step=1))
+    kept, plans = first.tokens.clone(), len(replaying.made)
+    for own, seed in zip(logits[1:], (-(2**63), 2**40), strict=True):
+        replaying.check(lambda: sample(own, temperature=9.0, top_k=200, seed=seed, step=2**31))  # noqa: B023
+    assert torch.equal(first.tokens, kept) and len(replaying.made) == plans == 1
+    replaying.check(lambda: sample(logits.view(-1)[1:833].view(2, 416), top_k=3, seed=1))
+    assert len(replaying.made) == 2  # for the other alignment
+
+
+def test_arguments_that_overlap_in_the_first_call_only(replaying):
+    weight = normal(272, 48, dtype=torch.bfloat16)
+    head, halves = PackedHead(weight, bits=6), torch.full((2,), 0.5, device=weight.device)
+    replaying.check(lambda: head.sample(weight[8:10], temperature=halves, min_p=halves, seed=0))
+    replaying.check(lambda: head.sample(-weight[:2], temperature=halves * 40, min_p=halves / 9, seed=0))
+
+
+@pytest.mark.parametrize("method", ["dense", "screened"])
+def test_canvases_and_slices_with_descriptors(replaying, monkeypatch, method):
+    monkeypatch.setattr("logitless.sampling.denoising.engine.CANVAS", 4)
+    monkeypatch.setattr("logitless.sampling.denoising.engine.SLICE", 256)
+    head = PackedHead(normal(300, 48, dtype=torch.bfloat16), bits=8)
+    hidden = normal(8, 48, seed=1, dtype=torch.bfloat16, spread=0.3)
+    replaying.check(lambda: denoise(hidden, head, temperature=0.5, seed=0, method=method))
