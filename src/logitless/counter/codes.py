@@ -68,13 +68,14 @@ def row_bytes(width: int) -> int:
 
 
 def encode(value: Tensor, counter: Tensor, ticks: int) -> Tensor:
-    return (value + 1) * (2 * ticks - 1) + counter + ticks - 1
+    return counter.add(value, alpha=2 * ticks - 1).add_(3 * ticks - 2)
 
 
 def decode(code: Tensor, ticks: int) -> tuple[Tensor, Tensor]:
     """The value and the counter."""
     levels = 2 * ticks - 1
-    return code // levels - 1, code % levels - (ticks - 1)
+    value = (code - levels).clamp_(-1, 0) + (code - (2 * levels - 1)).clamp_(0, 1)  # a division is slower
+    return value, code - value * levels - (3 * ticks - 2)
 
 
 def pack(code: Tensor, ticks: int) -> Tensor:

@@ -33,7 +33,7 @@ class Rule(NamedTuple):
 def step(state: State, gradient: Tensor, rule: Rule, draws: Tensor) -> State:
     """The next state, rounding with the given uniform `draws` in [0, 1]."""
     ticks, gradient = state.ticks, gradient.float()
-    value, counter = decode(unpack(state.codes, state.width), ticks)
+    value, counter = (x.float() for x in decode(unpack(state.codes, state.width), ticks))
 
     moment = rule.beta * state.moment + (1 - rule.beta) * gradient.square().mean(-1)
     scale = state.scale - rule.scale_lr * (gradient * value).sum(-1) / state.width**0.5
@@ -41,11 +41,12 @@ def step(state: State, gradient: Tensor, rule: Rule, draws: Tensor) -> State:
     corrected = moment / -torch.expm1(-rule.decay * (state.steps.float() + 1))
     rate = rule.lr * ticks / (corrected.sqrt().clamp(min=rule.eps) * scale)
 
-    exact = counter * (state.scale / scale)[..., None] - gradient * rate[..., None]
-    rounded = exact.floor() + (draws < exact - exact.floor())
-    rounded = (value * ticks + rounded).clamp(1 - 2 * ticks, 2 * ticks - 1) - value * ticks
-    carry = (rounded / ticks).trunc()
-    codes = pack(encode(value + carry, rounded - carry * ticks, ticks), ticks)
+    exact = counter.mul_((state.scale / scale)[..., None]).sub_(gradient * rate[..., None])
+    rounded = exact.floor()
+    rounded += exact.sub_(rounded).gt_(draws)
+    rounded.add_(value, alpha=ticks).clamp_(1 - 2 * ticks, 2 * ticks - 1).sub_(value, alpha=ticks)
+    carry = (rounded / ticks).trunc_()
+    codes = pack(encode(value.add_(carry), rounded.sub_(carry, alpha=ticks), ticks).int(), ticks)
     return state._replace(codes=codes, scale=scale, moment=moment, steps=state.steps + 1)
 
 
@@ -57,16 +58,17 @@ def draws_for(state: State, first_row: int = 0) -> Tensor:
     bits = [scramble(key[..., None] + torch.arange(ceil_div(state.width, 4), device=device))]
     for _ in range(3):
         bits.append(bits[-1] * (MULTIPLIER - 2**32) & MASK)  # the same modulo 2^32, without overflow
-    return torch.stack(bits, -1).flatten(-2)[..., : state.width].float() * 2.0**-32
+    return torch.stack([x.float().mul_(2.0**-32) for x in bits], -1).flatten(-2)[..., : state.width]
 
 
 def update(state: State, gradient: Tensor, rule: Rule, skip: Tensor | None, faults: Tensor) -> None:
     gradient, wanted = gradient.flatten(0, -2), skip is None or skip == 0
     for rows, old in state.blocks():
-        new = step(old, gradient[rows], rule, draws_for(old, rows.start))
+        part = gradient[rows].float()
+        new = step(old, part, rule, draws_for(old, rows.start))
         finite = new.moment.isfinite()
         faults += (~finite & wanted).sum()
-        taken = finite & wanted & gradient[rows].float().square().any(1)
+        taken = finite & wanted & (torch.linalg.vector_norm(part, dim=1) > 0)
         old.codes.copy_(new.codes.where(taken[:, None], old.codes))
         old.scale.copy_(new.scale.where(taken, old.scale))
         old.moment.copy_(new.moment.where(taken, old.moment))
@@ -78,7 +80,7 @@ def expand(codes: Tensor, scale: Tensor, ticks: int, dense: Tensor) -> None:
     codes, scale, dense = codes.flatten(0, -2), scale.flatten(), dense.view(-1, width)
     for rows in row_blocks(len(scale), width):
         value, _ = decode(unpack(codes[rows], width), ticks)
-        dense[rows] = value * scale[rows, None]
+        dense[rows].copy_(value).mul_(scale[rows, None].to(dense.dtype))
 
 
 class Routing(NamedTuple):
