@@ -25,6 +25,7 @@ from diffusion_models import (
 from machine import DEVICE
 
 import logitless
+from logitless.integrations.diffusion.steps import Fused
 from logitless.verify.rule import relative_error
 
 routes = pytest.mark.parametrize("route", ["fused", "from logits"])
@@ -79,6 +80,17 @@ def test_bfloat16_on_the_kernels(kernels):
         generate(model, max_new_tokens=CANVAS)
     assert report.generations == {"fused": 1}
     assert_conditioned(model, steps, 0.01)
+
+
+@pytest.mark.parametrize(("stretch", "packings"), [(0.01, 0), (1, 1)])
+def test_the_head_is_packed_once_a_step_has_been_sharp(stretch, packings, monkeypatch):
+    model, packed, stock = tiny(layers=1), [], Fused._packed
+    monkeypatch.setattr(Fused, "_packed", lambda *given: packed.append(len(steps)) or stock(*given))
+    model.model.decoder.norm.register_forward_hook(lambda *hooked: hooked[-1] * stretch)
+    logitless.patch(model)
+    with watching(model) as steps:
+        generate(model)
+    assert packed == [2] * packings
 
 
 @routes

@@ -25,7 +25,7 @@ FILTERS: dict[str, dict[str, Any]] = {
 BATCHES = 8  # of different rows, as a draw's cost depends on them
 _COLD_BYTES = 2**28  # read between two uses of the same codes: several times any GPU's cache
 _LOOSENED = 50  # one entry in so many
-Run = Callable[[Tensor], object]
+Run = Callable[[Tensor], Any]
 
 
 class Row(NamedTuple):
@@ -65,6 +65,11 @@ def from_hidden(
         runs[f"the same, {1 / _LOOSENED:.0%} more to rescore"] = _in_turn(
             partial(x.sample, **filters, seed=1) for x in loose
         )
+    after: Run = (
+        partial(torch.argmax, dim=1) if "temperature" in filters else partial(sample, **filters, seed=1)
+    )
+    products = _in_turn(partial(F.linear, weight=weight, bias=head.bias) for weight in weights)
+    runs["product, then draw"] = lambda rows: after(products(rows))
     runs["bare product"] = _in_turn(partial(F.linear, weight=weight) for weight in weights)
     return _measure(runs, batches, seconds)
 

@@ -15,6 +15,7 @@ from logitless.integrations.report import Report
 from logitless.sampling import PackedHead, canvas, denoise, row_seeds, sample
 
 Draws = tuple[Tensor, Tensor, Tensor, Tensor]  # tokens, argmax, entropy, and what conditions the next step
+_LEAST_SHARPNESS = 0.03  # a flatter canvas lists so many entries that the screen loses
 
 
 class FromLogits(StandIn):
@@ -61,11 +62,13 @@ class FromLogits(StandIn):
                 torch.where(frozen[..., None], self_conditioning_logits, conditioning, out=conditioning)
             threshold = stopping.confidence_threshold
             finished |= canvas.should_stop(argmax, entropy, self._history, confidence_threshold=threshold)
-        if not math.isfinite(entropy.sum()):  # the loop waits for `finished` next in any case
+        self._sharpness = float(entropy.neg().exp_().mean())  # the loop waits for `finished` next in any case
+        if math.isnan(self._sharpness):
             raise RuntimeError("a position's logits hold NaN or +inf, or nothing but -inf")
         return tokens, argmax, conditioning, finished
 
     def _start_canvas(self, tokens: Tensor, stability: int) -> None:
+        self._sharpness = 0.0  # the last step's mean of one over the perplexity
         self._seeds = row_seeds(None, tokens.numel(), tokens.device).view(tokens.shape)
         self._history = torch.full((stability, *tokens.shape), -1, device=tokens.device)
 
@@ -102,16 +105,18 @@ class Fused(FromLogits):
         return forward(conditioning, **inputs)
 
     def _draw(self, output: Tensor, processors: Any, ids: Tensor, left: int, noise: dict[str, Any]) -> Draws:
+        temperature = 1 / processors(ids, 1.0, cur_step=left)  # they hold the schedule and nothing else
+        if self._sharpness < _LEAST_SHARPNESS:
+            layer, cap = self._model.lm_head, self._model.final_logit_softcapping
+            return denoise(
+                output, layer.weight, bias=layer.bias, softcap=cap, temperature=temperature, **noise
+            )
         if self._head is None:
             self._head = self._packed(output)
-        temperature = 1 / processors(ids, 1.0, cur_step=left)  # they hold the schedule and nothing else
         return denoise(output, self._head, temperature=temperature, **noise)
 
     def _packed(self, hidden: Tensor) -> PackedHead:
-        """Packed for each call, so that it never serves stale weights.
-
-        The width is fixed, as a canvas of pure noise says little about how peaked the later ones are.
-        """
+        """Packed for each call, so that it never serves stale weights."""
         layer, cap = self._model.lm_head, self._model.final_logit_softcapping
         bits = 8 if layer.weight.dtype is torch.bfloat16 else 16  # no other dtype is screened
         short = 2 * PackedHead.extra_bytes(layer.weight, bits) > free_bytes(layer.weight.device)
