@@ -17,9 +17,13 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
+from triton.experimental import gluon
+from triton.experimental.gluon._runtime import GluonASTSource
+from triton.runtime.jit import mangle_type
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from logitless.kernels.launch import Kernel
+from logitless.kernels.paired import paired_operand
 
 _TYPES = {
     torch.bfloat16: "bf16",
@@ -91,7 +95,13 @@ def build(launch, architecture):
         for index, (kind, hint) in enumerate(arguments.values())
         if kind != "constexpr" and hint == 16
     }
-    source = ASTSource(kernel, {name: kind for name, (kind, _) in arguments.items()}, constants, aligned)
+    kinds = {name: kind for name, (kind, _) in arguments.items()}
+    if "PAIRED" in constants and architecture == 90:  # the interpreter ran the same source without Gluon
+        described = mangle_type(paired_operand(torch.empty(128, 128, dtype=torch.int8)))
+        kinds = {name: described if kind == "*i8" else kind for name, kind in kinds.items()}
+        source = GluonASTSource(gluon.jit(kernel.fn), kinds, constants | {"PAIRED": True}, aligned)
+    else:
+        source = ASTSource(kernel, kinds, constants, aligned)
     return triton.compile(source, target=GPUTarget("cuda", architecture, 32), options=launch["options"])
 
 

@@ -48,17 +48,17 @@ class Head(NamedTuple):
         return logits if self.scale == 1 else logits.mul_(self.scale)
 
 
-def product32(a: Tensor, b: Tensor, add_to: Tensor | None = None) -> Tensor:
-    """`a @ b` in float32, added in place to `add_to` if given.
+def product32(a: Tensor, b: Tensor, add_to: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+    """`a @ b` in float32: added in place to `add_to`, or written to `out` on CUDA, if given.
 
     Only CUDA returns a 16-bit product unrounded; elsewhere it is rounded once, as stock rounds it.
     """
     if a.dtype == torch.float32:
-        return a @ b if add_to is None else add_to.addmm_(a, b)
+        return torch.mm(a, b, out=out) if add_to is None else add_to.addmm_(a, b)
     if not a.is_cuda:
         return (a @ b).float() if add_to is None else add_to.add_(a @ b)
     if add_to is None:
-        return torch.mm(a, b, out_dtype=torch.float32)
+        return torch.mm(a, b, out_dtype=torch.float32, out=out)
     return torch.addmm(add_to, a, b, out_dtype=torch.float32, out=add_to)
 
 

@@ -11,6 +11,7 @@ def launch():
     """Each op plain and with all options."""
     from logitless.kernels.launch import rehearsing
     from logitless.loss.dense_kernels import rescale
+    from logitless.loss.token_kernels import total
 
     plain = peaked(8, 32, 1024)
     loaded = biased(plain) | {"softcap": 30.0}
@@ -24,4 +25,5 @@ def launch():
         outcome(linear_divergence, taught(plain))
         teacher = {"teacher_bias": loaded["bias"], "teacher_softcap": 20.0, "beta": 0.5}
         outcome(linear_divergence, taught(loaded) | teacher)
+        total(torch.ones(8, 9), True)
         rescale(torch.ones(64), torch.ones(()), torch.empty(64, dtype=torch.bfloat16))

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from judging import cast, check, dense_routes, on_engines, outcome
+from judging import assert_same_bits, cast, check, dense_routes, on_engines, outcome
 from machine import DEVICE
 from problems import DIM, TOKENS, flat, ignoring, masked, normal, peaked
 
@@ -152,3 +152,20 @@ def test_auto_screens_large_peaked_inputs_only(engine, spread, expected):
 
 def test_auto_leaves_small_inputs_dense(engine):
     check(engine, peaked() | {"method": "auto"}, served_by="dense")
+
+
+def test_lists_that_outgrow_the_workspace_are_written_in_batches(engine, monkeypatch):
+    problem = ordinary(spread=3.0) | {"method": "screened"}
+    roomy = outcome(linear_cross_entropy, problem)
+    monkeypatch.setattr("logitless.loss.screened.gradients.LIST_PIECE_BYTES", 2**20 * 3 // 4)
+    with dense_routes() as steps:
+        assert_same_bits(roomy, outcome(linear_cross_entropy, problem))
+    assert steps == []
+
+
+def test_an_unlikely_entry_that_overflows_the_screen_is_repaired(engine):
+    problem = ordinary()
+    unused = next(entry for entry in range(VOCAB) if entry not in problem["labels"])
+    problem["hidden"][:, 0], problem["weight"][:, 0] = -1, 0
+    problem["hidden"][78, 0], problem["weight"][unused, 0] = 1, 150
+    check(engine, problem | {"reduction": "none"})

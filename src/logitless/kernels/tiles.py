@@ -29,6 +29,7 @@ class Tiles(NamedTuple):
     gather: Tile  # its sums of listed rows; the list is a load behind a load, so a buffer takes two stages
     copy_engine: bool  # tensor descriptors are served by hardware
     fast_int8: bool  # Triton's int8 product outruns its 16-bit one
+    paired: bool = False  # int8 products go through `paired.py`
     ptx: bool = True
     multiprocessors: int = 1
     shared_bytes: int = 101_376  # the most that one program may use
@@ -46,13 +47,14 @@ ROWS = 128
 
 _HOPPER = Tiles(
     dense=Tile(256, 64, 8, 3, resident=1),
-    screen=Tile(128, 128, 4, 3, resident=2),
+    screen=Tile(128, 128, 4, 3),
     listed=Tile(128, 64, 4, 3),
     combine=Tile(128, 64, 4, 5),
     weigh=Tile(128, 64, 4, 3, resident=2),
     gather=Tile(256, 64, 8, 7),
     copy_engine=True,
     fast_int8=True,
+    paired=True,
     shared_bytes=232_448,
 )
 # Fits the 101,376 bytes of shared memory that consumer cards allow.
@@ -66,7 +68,9 @@ _COMPACT = Tiles(
     copy_engine=False,
     fast_int8=True,
 )
-_BLACKWELL = _HOPPER._replace(dense=Tile(256, 64, 8, 3), screen=_COMPACT.screen, fast_int8=False)
+_BLACKWELL = _HOPPER._replace(
+    dense=Tile(256, 64, 8, 3), screen=_COMPACT.screen, fast_int8=False, paired=False
+)
 # Triton's interpreter, whose cost is per program rather than per element.
 INTERPRETED = _HOPPER._replace(ptx=False, multiprocessors=3, row_elements=2**17)
 

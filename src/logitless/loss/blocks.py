@@ -14,6 +14,12 @@ TOKEN_INPUTS = {"hidden": "weight", "features": "up"}
 ENTRY_INPUTS = ("weight", "up", "bias")
 
 
+def aligned_spans(entries: int) -> tuple[slice, ...]:
+    """Parts to multiply in turn, or none for the whole: cuBLAS is far slower on rows of a ragged length."""
+    body = entries - entries % 8
+    return (slice(body), slice(body, entries)) if 0 < body < entries else ()
+
+
 class LogitGradient(NamedTuple):
     """The gradient with respect to a block of the head's products: `factors * block`."""
 
@@ -23,19 +29,52 @@ class LogitGradient(NamedTuple):
 
     def of_tokens(self, name: str, head: Head) -> Tensor:
         """One of `TOKEN_INPUTS`' gradients, for a block that spans the vocabulary."""
-        matrix = getattr(head, TOKEN_INPUTS[name])
-        if self.factors is None:
-            return self.block @ matrix
-        total = product32(self.block, matrix)
-        return torch.mul(total, self.factors, out=torch.empty_like(total, dtype=matrix.dtype))
+        if self.factors is None and not self._spans():
+            return self.block @ getattr(head, TOKEN_INPUTS[name])
+        total = self.add_for_tokens(name, head, None)
+        out = torch.empty_like(total, dtype=self.block.dtype)
+        return out.copy_(total) if self.factors is None else torch.mul(total, self.factors, out=out)
 
-    def operands(self, name: str, tokens: Tokens) -> tuple[Tensor, Tensor]:
-        """The two matrices whose product is one of `ENTRY_INPUTS`' gradients, as `[entries, width]`."""
+    def add_for_tokens(self, name: str, head: Head, total: Tensor | None) -> Tensor:
+        """Add this block's share, without its `factors`, to a float32 sum."""
+        matrix, spans = getattr(head, TOKEN_INPUTS[name]), self._spans()
+        if not spans:
+            return product32(self.block, matrix, total)
+        body, rest = ((self.block[:, span], matrix[span]) for span in spans)
+        return product32(*rest, product32(*body, total))
+
+    def of_entries(self, name: str, tokens: Tokens) -> Tensor:
+        """One of `ENTRY_INPUTS`' gradients, as `[entries, width]`, for a block of all the tokens."""
+        if name == "bias":
+            return self.add_for_entries(name, tokens, None)
+        block, rows, spans = self.block.T, self._rows(name, tokens), self._spans()
+        if not spans:
+            return torch.mm(block, rows)
+        out = rows.new_empty(block.shape[0], rows.shape[1])
+        for span in spans:
+            torch.mm(block[span], rows, out=out[span])
+        return out
+
+    def add_for_entries(self, name: str, tokens: Tokens, total: Tensor | None) -> Tensor:
+        """Add this block's share to a float32 sum."""
+        block, rows, spans = self.block.T, self._rows(name, tokens), self._spans()
+        if not spans:
+            return product32(block, rows, total)
+        if total is None:
+            total = rows.new_zeros(block.shape[0], rows.shape[1], dtype=torch.float32)
+        for span in spans:
+            product32(block[span], rows, total[span])
+        return total
+
+    def _spans(self) -> tuple[slice, ...]:
+        return () if self.block.stride(0) % 8 else aligned_spans(self.block.shape[1])
+
+    def _rows(self, name: str, tokens: Tokens) -> Tensor:
         if name == "weight":
-            return self.block.T, tokens.hidden if self.scaled_hidden is None else self.scaled_hidden
+            return tokens.hidden if self.scaled_hidden is None else self.scaled_hidden
         rows = tokens.features if name == "up" else self.block.new_ones(len(self.block), 1)
         assert rows is not None
-        return self.block.T, rows if self.factors is None else (rows * self.factors).to(rows.dtype)
+        return rows if self.factors is None else (rows * self.factors).to(rows.dtype)
 
 
 Finish = Callable[[Head, Tokens, Asked, Tensor, Upstream], LogitGradient]

@@ -16,7 +16,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from logitless.head import product32
 from logitless.kernels.tiles import round_down
 from logitless.loss.blocks import ENTRY_INPUTS, TOKEN_INPUTS, Blocks, LogitGradient
 from logitless.loss.job import STAT_COLUMNS, Backward, Gradients, Job, Span, Tokens, Upstream
@@ -40,8 +39,8 @@ def forward(job: Job, blocks: Blocks) -> tuple[Tensor, Backward]:
         plain_chunk = min(plain_chunk, room // (scratch_bytes + copy_bytes))
 
     if any(job.needs):
-        # Left to itself, it accepts a little more memory to avoid summing the head's gradient.
-        fits = count * token_bytes <= room * (1.125 if job.workspace is None else 1)
+        # Left to itself, it accepts half as much memory again to avoid summing the head's gradient.
+        fits = count * token_bytes <= room * (1.5 if job.workspace is None else 1)
         if fits and (scalar or count <= plain_chunk):
             return _whole(job, blocks)
         chunk = (room - sum_bytes) // token_bytes
@@ -116,7 +115,7 @@ def _whole(job: Job, blocks: Blocks) -> tuple[Tensor, Backward]:
         gradient = finish(job.head, tokens, job.asked, compact, upstream)
         out = {}
         for name in _needed(job, ENTRY_INPUTS):
-            out[name] = (product32 if name == "bias" else torch.mm)(*gradient.operands(name, tokens))
+            out[name] = gradient.of_entries(name, tokens)
         for name in _needed(job, TOKEN_INPUTS):
             out[name] = _spread(job, gradient.of_tokens(name, job.head))
         return Gradients(**out)
@@ -134,7 +133,7 @@ def _add_block(
 ) -> None:
     """Take in the gradients of a block of tokens that spans the vocabulary."""
     for name in _needed(job, ENTRY_INPUTS):
-        totals[name] = product32(*gradient.operands(name, tokens), add_to=totals.get(name))
+        totals[name] = gradient.add_for_entries(name, tokens, totals.get(name))
     for name in _needed(job, TOKEN_INPUTS):
         totals[name][span] = gradient.of_tokens(name, job.head)
 
@@ -231,11 +230,9 @@ def _sweep(
             tokens = job.tokens.take(span)
             gradient = blocks.logit_gradient(first, head, tokens, job.asked, *part)
             for name in of_entries:
-                entry_sums[name] = product32(*gradient.operands(name, tokens), add_to=entry_sums.get(name))
+                entry_sums[name] = gradient.add_for_entries(name, tokens, entry_sums.get(name))
             for name in of_tokens:
-                sums[name] = product32(
-                    gradient.block, getattr(head, TOKEN_INPUTS[name]), add_to=sums.get(name)
-                )
+                sums[name] = gradient.add_for_tokens(name, head, sums.get(name))
             del gradient, tokens
         for name, target in of_entries.items():
             target[entries] = entry_sums.pop(name)

@@ -123,13 +123,13 @@ def chunk_tokens(head: Head) -> int:
 
 
 def statistics(head: Head, tokens: Tokens, asked: Asked) -> Tensor:
-    return _statistics(head, tokens, asked, None)[0]
+    return exponentiated(head, tokens, asked, None)[0]
 
 
 def statistics_for_backward(head: Head, tokens: Tokens, asked: Asked) -> tuple[Tensor, Finish]:
-    exps = _empty_block(head, tokens)
-    stats, partial_lse = _statistics(head, tokens, asked, exps)
-    return stats, partial(_finished, exps, partial_lse)
+    exps = empty_block(head, tokens)
+    stats, partial_lse = exponentiated(head, tokens, asked, exps)
+    return stats, partial(finished, exps, partial_lse)
 
 
 def logit_gradient(
@@ -141,17 +141,22 @@ def logit_gradient(
     upstream: Upstream,
     block: Tensor | None = None,
 ) -> LogitGradient:
-    block = _empty_block(head, tokens) if block is None else block
+    block = empty_block(head, tokens) if block is None else block
     differentiate(first, head, tokens, asked, stats, upstream, block)
-    return LogitGradient(block[:, : head.vocab])
+    return LogitGradient(_real(block, head))
 
 
-def _empty_block(head: Head, tokens: Tokens) -> Tensor:
+def empty_block(head: Head, tokens: Tokens) -> Tensor:
     width = round_up(head.vocab, tiles_for(head.weight.device).dense.cols)
     return tokens.hidden.new_empty(tokens.hidden.shape[0], width)
 
 
-def _statistics(head: Head, tokens: Tokens, asked: Asked, exps: Tensor | None) -> tuple[Tensor, Tensor]:
+def _real(block: Tensor, head: Head) -> Tensor:
+    return block if block.shape[1] == head.vocab else block[:, : head.vocab]
+
+
+def exponentiated(head: Head, tokens: Tokens, asked: Asked, exps: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The statistics, and each tile's log-sum-exp."""
     parts = parts_of(head)
     partials = Partials.like(
         tokens.hidden.new_empty(tokens.hidden.shape[0], parts, dtype=torch.float32), asked
@@ -160,7 +165,7 @@ def _statistics(head: Head, tokens: Tokens, asked: Asked, exps: Tensor | None) -
     return summarize(head, tokens, partials, range(parts)), partials.lse
 
 
-def _finished(
+def finished(
     exps: Tensor,
     partial_lse: Tensor,
     head: Head,
@@ -181,4 +186,4 @@ def _finished(
         COLS=tiles.dense.cols,
         WIDTH=1024,
     )
-    return LogitGradient(exps[:, : head.vocab], factors, scaled_hidden)
+    return LogitGradient(_real(exps, head), factors, scaled_hidden)

@@ -32,15 +32,21 @@ def forward(job: Job, method: str) -> tuple[Tensor, Backward]:
     return stats, lambda job, grad: backward(job._replace(active=active), grad)
 
 
-def on_device(device: torch.device, run: Callable[..., T], *arguments: Any) -> T:
+def in_engine(device: torch.device, run: Callable[..., T], *arguments: Any) -> T:
     """Run an engine: Triton launches on the current device, and autocast would narrow float32 sums."""
     if device.type == "cuda" and device.index != torch.cuda.current_device():
         with torch.cuda.device(device):
-            return on_device(device, run, *arguments)
+            return in_engine(device, run, *arguments)
     if torch.is_autocast_enabled(device.type):
         with torch.autocast(device.type, enabled=False):
             return run(*arguments)
     return run(*arguments)
+
+
+def is_small(labels: Tensor, vocab: int, dim: int) -> bool:
+    """Too small for the screen, for dropping ignored tokens, and for more than one block."""
+    logits = labels.shape[0] * vocab
+    return labels.is_cuda and 0 < logits <= 2**28 and logits * dim < _WORTH_A_SYNC
 
 
 def _capturing(job: Job) -> bool:

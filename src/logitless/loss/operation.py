@@ -9,8 +9,10 @@ from torch import Tensor
 
 from logitless.head import Head
 from logitless.loss import dispatch, ticket
-from logitless.loss.job import Asked, Backward, Job, Needs, Tokens
+from logitless.loss.job import NO_SECOND_DERIVATIVE, Asked, Backward, Job, Needs, Tokens
 from logitless.loss.objective import CrossEntropy, Statistics
+from logitless.loss.record import announce
+from logitless.loss.selftest import Variant, obstacle
 
 
 class Operands(NamedTuple):
@@ -51,14 +53,39 @@ _OPERANDS = len(Operands._fields)
 def run(operands: Operands, options: Options) -> tuple[Tensor, ...]:
     recording = torch.is_grad_enabled()
     needs = [recording and x is not None and x.requires_grad for x in operands[:5]]
+    if not torch.compiler.is_compiling() and _small(operands, options, needs[1] or needs[2]):
+        from logitless.loss.small import SmallLoss
+
+        announce("dense")
+        return (SmallLoss.apply(*operands[:3], operands.labels, options, any(needs)),)
     return _Loss.apply(needs, options, *operands)
 
 
-def _packed(x: Any) -> Any:
+def _small(operands: Operands, options: Options, trains_head: bool) -> bool:
+    """Whether `small.py` serves."""
+    hidden, weight, bias, _, up, labels, class_weight, _, teacher, _ = operands
+    if options.reduction == "none" or options.label_smoothing or options.z_loss or options.workspace_mib:
+        return False
+    if options.method == "screened" or up is not None or class_weight is not None or teacher is not None:
+        return False
+    if not (
+        dispatch.is_small(labels, *weight.shape) and all(map(_is_packed, (hidden, weight, bias, labels)))
+    ):
+        return False
+    bias_dtype, capped = None if bias is None else bias.dtype, options.softcap is not None
+    return (
+        obstacle("dense", Variant(labels.device, weight.dtype, bias_dtype, capped, False, trains_head))
+        is None
+    )
+
+
+def _is_packed(x: Tensor | None) -> bool:
     """Contiguous and aligned, as vector loads and the copy engine need."""
-    if x is None or (x.is_contiguous() and x.data_ptr() % 16 == 0):
-        return x
-    return x.clone(memory_format=torch.contiguous_format)
+    return x is None or (x.is_contiguous() and x.data_ptr() % 16 == 0)
+
+
+def _packed(x: Any) -> Any:
+    return x if _is_packed(x) else x.clone(memory_format=torch.contiguous_format)
 
 
 def _job(needs: list[bool], arguments: tuple[Any, ...]) -> tuple[Job, str]:
@@ -91,15 +118,15 @@ def _evaluate(job: Any, method: str) -> tuple[list[Tensor], Backward]:
 def _forward(needs: list[bool], *arguments: Any) -> list[Tensor]:
     """A ticket for the backward pass, and then the results."""
     job, method = _job(needs, arguments)
-    results, backward = dispatch.on_device(job.device, _evaluate, job, method)
+    results, backward = dispatch.in_engine(job.device, _evaluate, job, method)
     return [ticket.issue(backward if any(needs) else None, job.device), *results]
 
 
 def _backward(grads: list[Tensor | None], issued: Tensor, needs: list[bool], *arguments: Any) -> list[Tensor]:
     """The gradients that are needed."""
     job, method = _job(needs, arguments)
-    backward = ticket.redeem(issued) or dispatch.on_device(job.device, _evaluate, job, method)[1]
-    gradients = dispatch.on_device(job.device, backward, job, grads)
+    backward = ticket.redeem(issued) or dispatch.in_engine(job.device, _evaluate, job, method)[1]
+    gradients = dispatch.in_engine(job.device, backward, job, grads)
     if gradients.bias is not None:
         gradients = gradients._replace(bias=gradients.bias.view(-1).to(arguments[2].dtype))
     return [gradient for gradient in gradients if gradient is not None]
@@ -159,7 +186,7 @@ class _Loss(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         compiling = torch.compiler.is_compiling()
         if torch.is_grad_enabled() and not compiling:
-            raise RuntimeError("logitless's losses have no second derivative; do not pass create_graph=True")
+            raise RuntimeError(NO_SECOND_DERIVATIVE)
         issued, *operands = ctx.saved_tensors
         found = iter(
             (_backward_op if compiling else _backward)(

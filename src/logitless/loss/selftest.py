@@ -125,6 +125,11 @@ def self_test(engine: str, variant: Variant) -> dict[str, Comparison]:
             comparisons["rescaled gradient"] = compare(
                 tripled.cpu(), (source * 3).to(variant.dtype), source * 3
             )
+        if engine == "dense":
+            from logitless.loss.token_kernels import total
+
+            mean = stats[job.active, NLL].cpu().double().mean()
+            comparisons["mean loss"] = compare(total(stats, True)[0].cpu(), mean.float(), mean, limit=1e-5)
     return comparisons
 
 

@@ -1,5 +1,6 @@
 """A divergence's row-wise steps in Triton, on the two heads' raw float32 products."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -10,6 +11,7 @@ from logitless.kernels.product import through_cap, to_logits
 from logitless.kernels.softmax import LOWEST, NOTHING, advance
 from logitless.kernels.tiles import ceil_div, round_up, tiles_for
 from logitless.loss import job
+from logitless.loss.blocks import aligned_spans
 from logitless.loss.dense_kernels import rescale
 from logitless.loss.job import Tokens
 from logitless.loss.teacher_blocks import TeacherBlocks, student_share
@@ -17,14 +19,17 @@ from logitless.loss.token_kernels import COUNTED, LSE, STAT_COLUMNS
 
 _DIVERGENCE, _TEACHER_LSE = tl.constexpr(job.DIVERGENCE), tl.constexpr(job.TEACHER_LSE)
 _MEAN_LOG_RATIO = tl.constexpr(job.MEAN_LOG_RATIO)
+_PADDING = tl.constexpr(64)  # of each row
 _FORWARD, _REVERSE, _MIXED = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 
 
 @triton.jit
-def _logits(
-    row: tl.tensor, v: tl.tensor, vocab: tl.tensor, bias: tl.tensor, scale: tl.tensor, softcap: tl.tensor
-) -> tl.tensor:
-    logits = to_logits(tl.load(row + v, v < vocab, 0.0), tl.minimum(v, vocab - 1), bias, scale, softcap)
+def _logits(side: tl.tuple, t: tl.tensor, v: tl.tensor, vocab: tl.tensor) -> tl.tensor:
+    products, bias, scale, softcap = side
+    padded = tl.cdiv(vocab, _PADDING) * _PADDING
+    logits = to_logits(
+        tl.load(products + t * padded + v, v < padded, 0.0), tl.minimum(v, vocab - 1), bias, scale, softcap
+    )
     return tl.where(v < vocab, logits, NOTHING)
 
 
@@ -60,7 +65,10 @@ def _compare(
     BLOCK: tl.constexpr,
 ) -> None:
     t, k = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    student, teacher = student + t * vocab, teacher + t * vocab
+    student, teacher = (
+        (student, bias, scale, softcap),
+        (teacher, teacher_bias, teacher_scale, teacher_softcap),
+    )
     q_top, p_top = tl.full((), LOWEST, tl.float32), tl.full((), LOWEST, tl.float32)
     q_total, p_total, gaps = (
         tl.zeros((BLOCK,), tl.float32),
@@ -68,8 +76,8 @@ def _compare(
         tl.zeros((BLOCK,), tl.float32),
     )
     for start in range(0, vocab, BLOCK):
-        q = _logits(student, start + k, vocab, bias, scale, softcap)
-        p = _logits(teacher, start + k, vocab, teacher_bias, teacher_scale, teacher_softcap)
+        q = _logits(student, t, start + k, vocab)
+        p = _logits(teacher, t, start + k, vocab)
         q_top, q_exps, q_decay = advance(q, q_top)
         p_top, p_exps, p_decay = advance(p, p_top)
         q_total, p_total = q_total * q_decay + q_exps, p_total * p_decay + p_exps
@@ -89,8 +97,8 @@ def _compare(
     else:
         teacher_gaps = tl.zeros((BLOCK,), tl.float32)
         for start in range(0, vocab, BLOCK):
-            q = _logits(student, start + k, vocab, bias, scale, softcap) - q_lse
-            p = _logits(teacher, start + k, vocab, teacher_bias, teacher_scale, teacher_softcap) - p_lse
+            q = _logits(student, t, start + k, vocab) - q_lse
+            p = _logits(teacher, t, start + k, vocab) - p_lse
             mixture = _log_mixture(q, p, beta)
             gaps += _weighted_gap(tl.exp(q), q, mixture)
             teacher_gaps += _weighted_gap(tl.exp(p), p, mixture)
@@ -129,8 +137,8 @@ def _gradient(
     blocks = tl.cdiv(vocab, BLOCK)
     t, v = (tl.program_id(0) // blocks).to(tl.int64), tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
     row = stats + t * STAT_COLUMNS
-    logits = _logits(student + t * vocab, v, vocab, bias, scale, softcap)
-    p = _logits(teacher + t * vocab, v, vocab, teacher_bias, teacher_scale, teacher_softcap)
+    logits = _logits((student, bias, scale, softcap), t, v, vocab)
+    p = _logits((teacher, teacher_bias, teacher_scale, teacher_softcap), t, v, vocab)
     q, p = logits - tl.load(row + LSE), p - tl.load(row + _TEACHER_LSE)
     if KIND == _FORWARD:
         gradient = tl.exp(q) - tl.exp(p)
@@ -139,11 +147,14 @@ def _gradient(
         gradient = _weighted_gap(tl.exp(q), q, mixture + tl.load(row + _MEAN_LOG_RATIO))
     gradient = through_cap(gradient, logits, softcap) * (tl.load(rates + t * rate_stride) * share * scale)
     gradient = tl.where(tl.load(row + COUNTED) > 0, gradient, 0.0)
-    tl.store(out + t * out_stride + v, gradient.to(out.dtype.element_ty), v < vocab)
+    tl.store(out + t * out_stride + v, gradient.to(out.dtype.element_ty), v < out_stride)
 
 
 def _raw(head: Head, hidden: Tensor) -> Tensor:
-    return product32(hidden, head.weight.T)
+    out = hidden.new_empty(len(hidden), round_up(head.vocab, _PADDING.value), dtype=torch.float32)
+    for span in aligned_spans(head.vocab) or [slice(head.vocab)]:
+        product32(hidden, head.weight[span].T, out=out[:, span])
+    return out
 
 
 def _shared_arguments(head: Head, student: Tensor, teacher: Tensor, beta: float) -> tuple[object, ...]:
@@ -169,7 +180,7 @@ def _summarize(head: Head, student: Tensor, teacher: Tensor, tokens: Tokens, bet
 def _differentiate(
     head: Head, student: Tensor, teacher: Tensor, beta: float, stats: Tensor, rate: Tensor
 ) -> Tensor:
-    out = head.weight.new_empty(len(student), round_up(head.vocab, 64))
+    out = head.weight.new_empty(len(student), round_up(head.vocab, _PADDING.value))
     block = min(tiles_for(out.device).row_elements // 4, 8192)
     _gradient[(len(out) * ceil_div(head.vocab, block),)](
         *(*_shared_arguments(head, student, teacher, beta), stats),

@@ -29,7 +29,8 @@ def _held_bytes(job: Job) -> int:
 
 
 def workspace_for(job: Job) -> int:
-    return job.workspace or max(_DEFAULT_WORKSPACE, _held_bytes(job) + _DEFAULT_WORKSPACE // 2)
+    room = max(_DEFAULT_WORKSPACE // 2, 512 * job.count)  # a hot block's list names every token
+    return job.workspace or max(_DEFAULT_WORKSPACE, _held_bytes(job) + room)
 
 
 def room_for(job: Job) -> int:

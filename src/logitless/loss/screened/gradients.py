@@ -2,7 +2,6 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -109,34 +108,27 @@ def _attempt(saved: Saved, gains: Gains, sums: ListedSums, shares: dict[int, flo
     if not sums.job.needs.bias:
         pauses[last] = math.ceil(pauses[last] * _TELLING_SHARE[last])
 
-    def batch_pieces(list_pieces: Iterable[int]) -> int:
-        return (
-            saved.room - sum(max(count, guess) for count in list_pieces) * LIST_PIECE_BYTES
-        ) // PIECE_BYTES
-
+    most = (saved.room - len(shares) * guess * LIST_PIECE_BYTES) // (PIECE_BYTES + LIST_PIECE_BYTES)
+    most = min(most, guess, draws[first].most_pieces)
+    sums.reserve(most)
     # The first batch starts before its size is known.
-    reserved = min(batch_pieces(0 for _ in shares), guess, draws[first].most_pieces)
-    sums.reserve(reserved)
-    sums.weigh(first == HIDDEN.value, lists[first], Batch(range(pauses[first]), range(reserved)))
+    sums.weigh(first == HIDDEN.value, lists[first], Batch(range(pauses[first]), range(most)))
 
     edges = {side: wait() for side, wait in fetched.items()}
-    pieces = {side: edges[side][-1] for side in shares}
-    too_dense = sum(pieces.values()) > _DENSEST * sum(draw.most_pieces for draw in draws.values())
-    batches = {side: _batches(edges[side], batch_pieces(pieces.values()), pauses[side]) for side in shares}
+    pieces = sum(edges[side][-1] for side in shares)
+    too_dense = pieces > _DENSEST * sum(draw.most_pieces for draw in draws.values())
+    batches = {side: _batches(edges[side], most, pauses[side]) for side in shares}
     if (too_dense and not saved.forced) or not all(batches.values()):
         return None
-    weighed: Batch | None = batches[first][0]
-    largest = max(len(batch.pieces) for side in shares for batch in batches[side])
-    if largest > reserved or max(pieces.values()) > guess:
-        sums.reserve(largest)
-        weighed = None
 
     early = None
     for side, draw in draws.items():
-        if pieces[side] > guess:
-            lists[side] = draw.write(pieces[side])
         for batch in batches[side]:
-            if batch is not weighed:
+            if batch.pieces.stop > guess:
+                batch = Batch(batch.lists, range(len(batch.pieces)))
+                del lists[side]  # freed first
+                lists[side] = draw.write(len(batch.pieces), batch.lists)
+            if batch is not batches[first][0]:
                 sums.weigh(side == HIDDEN.value, lists[side], batch)
             energies = sums.combine(side == HIDDEN.value, lists[side], draw.lengths, batch)
             if batch.lists.stop in (pauses[side], len(draw.lengths)):

@@ -64,16 +64,9 @@ def _from_half_octaves(steps: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _weights(
-    table: tl.tensor,
-    names: tl.tensor,
-    candidate_gain: tl.tensor,
-    list_gain: tl.tensor,
-    width: tl.tensor,
-    c: tl.tensor,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The names, bytes and weights of the candidates `c` of this program's list."""
-    line = tl.program_id(0)
+def _weights(candidates: tl.tuple, line: tl.tensor, c: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The names, bytes and weights of the candidates `c` of a list."""
+    table, names, candidate_gain, list_gain, width = candidates
     byte = tl.load(table + line.to(tl.int64) * width + c, c < width, 0).to(tl.int32)
     name = tl.load(names + c, c < width, -1)
     gain = tl.where(name >= 0, tl.load(candidate_gain + c, c < width, 0.0), 0.0) * tl.load(list_gain + line)
@@ -92,7 +85,7 @@ def _survey(
 ) -> None:
     """Count the weights by half octave, for all lists in the first histogram and then for each."""
     c = tl.program_id(1) * _SEGMENT + tl.arange(0, _SEGMENT)
-    _, _, weight = _weights(table, names, candidate_gain, list_gain, width, c)
+    _, _, weight = _weights((table, names, candidate_gain, list_gain, width), tl.program_id(0), c)
     counts = tl.histogram(tl.maximum((weight.to(tl.int32, bitcast=True) >> 22) - 127, 0), _BINS)
     bins = tl.arange(0, _BINS)
     used = (counts > 0) & (bins > 0)
@@ -136,7 +129,7 @@ def _choose(
     line, segment = tl.program_id(0), tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
     word, bit = tl.arange(0, _WORDS), tl.arange(0, 32)[None, :]
     c = tl.program_id(1) * _SEGMENT + word[:, None] * 32 + bit
-    name, byte, weight = _weights(table, names, candidate_gain, list_gain, width, c)
+    name, byte, weight = _weights((table, names, candidate_gain, list_gain, width), line, c)
     if threshold_from >= 0:
         chosen = (byte << 23).to(tl.float32, bitcast=True) >= tl.load(list_gain + line)
         cut, chosen = 0.0, chosen & (c >= threshold_from) & (name >= 0)
@@ -151,7 +144,7 @@ def _choose(
     tl.store(variances + segment, tl.sum(weight * tl.maximum(cut - weight, 0.0)))
 
 
-@kernel("boosted", "capacity")
+@kernel("boosted", "capacity", "first_line")
 def _write(
     table: tl.tensor,
     names: tl.tensor,
@@ -168,12 +161,13 @@ def _write(
     edges: tl.tensor,
     boosted: tl.tensor,
     capacity: tl.tensor,
+    first_line: tl.tensor,
 ) -> None:
     """Turn the bits into lists. Few are set, so the work follows the bits rather than the candidates."""
-    line, segment, k = tl.program_id(0), tl.program_id(1), tl.arange(0, _STRIDE)
+    line, segment, k = first_line + tl.program_id(0), tl.program_id(1), tl.arange(0, _STRIDE)
     counts += line * tl.num_programs(1)
     pieces, earlier = tl.zeros_like(k), tl.zeros_like(k)
-    for start in range(0, line, _STRIDE):
+    for start in range(first_line, line, _STRIDE):
         pieces += tl.cdiv(tl.load(lengths + start + k, start + k < line, 0), ROWS)
     for start in range(0, segment, _STRIDE):
         earlier += tl.load(counts + start + k, start + k < segment, 0)
@@ -193,7 +187,7 @@ def _write(
     for start in range(first, last, _STRIDE):
         inside = start + k < last
         c = tl.load(rows + start + k, inside, 0)
-        name, _, weight = _weights(table, names, candidate_gain, list_gain, width, c)
+        name, _, weight = _weights((table, names, candidate_gain, list_gain, width), line, c)
         tl.store(rows + start + k, name, inside)
         tl.store(boosts + start + k, tl.maximum(tl.load(cuts + line) / weight, 1.0), inside & (boosted != 0))
 
@@ -201,7 +195,7 @@ def _write(
         first_piece, length = tl.sum(pieces), tl.load(lengths + line)
         last_piece = first_piece + tl.cdiv(length, ROWS)
         tl.store(edges + line, first_piece)
-        tl.store(edges + line + 1, last_piece, line + 1 == tl.num_programs(0))
+        tl.store(edges + line + 1, last_piece, tl.program_id(0) + 1 == tl.num_programs(0))
         last_piece = tl.minimum(last_piece, capacity)
         filler = first_piece * ROWS + length + tl.arange(0, ROWS)
         tl.store(rows + filler, -1, filler < last_piece * ROWS)
@@ -234,11 +228,12 @@ class Draw:
             choice = (names, gain, 0.0, 0.0, names, *rule)
         _choose[grid](*self._arguments, self.variances, *choice, num_warps=8)
 
-    def write(self, pieces: int) -> Lists:
-        """The lists, cut short if they take more than `pieces`."""
+    def write(self, pieces: int, lines: range | None = None) -> Lists:
+        """All lists or some, from piece 0 on, and cut short if they take more than `pieces`."""
+        lines = lines or range(self._grid[0])
         slots, empty = pieces * ROWS.value, self.lengths.new_empty
         boosts = self.variances.new_empty(slots) if self._boosted else self.variances
         # Zeroed edges keep a rehearsal, which runs no kernel, on its usual way.
         lists = Lists(empty(slots), boosts, empty(pieces), self.lengths.new_zeros(self._grid[0] + 1))
-        _write[self._grid](*self._arguments, *lists, int(self._boosted), pieces)
+        _write[len(lines), self._grid[1]](*self._arguments, *lists, int(self._boosted), pieces, lines.start)
         return lists

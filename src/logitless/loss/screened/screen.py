@@ -9,8 +9,10 @@ from torch import Tensor
 
 from logitless.kernels import quantize
 from logitless.kernels.launch import kernel
-from logitless.kernels.product import LOG2E, ROWS, block_product, operand, tanh, tile_at
+from logitless.kernels.paired import as_row, in_gluon, paired_operand, paired_sweep, rough_column_sums
+from logitless.kernels.product import LOG2E, ROWS, tanh, tile_at, tile_product
 from logitless.kernels.quantize import FACTS, SHIFT, Frame
+from logitless.kernels.softmax import NOTHING
 from logitless.kernels.tiles import ceil_div, round_down, round_up, tiles_for
 from logitless.loss.job import Job
 from logitless.loss.screened.probe import ENTRY_PADDING, Probe
@@ -48,6 +50,88 @@ def _rough_tanh(x: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
         return tanh(x)
 
 
+@triton.jit
+def _facts(
+    tile: tl.tensor, part: tl.tensor, rows: tl.tensor, cols: tl.tensor, context: tl.tuple
+) -> tuple[tl.tensor, ...]:
+    first_token, all_tokens, first_entry, all_entries = context[0]
+    token_facts, entry_facts, references, bars = context[1]
+    t, v = first_token + tile * ROWS + rows, first_entry + part * ROWS + cols
+    return (
+        tl.load(entry_facts + all_entries * _CODE_STEP + v),
+        tl.load(entry_facts + all_entries * SHIFT + v),
+        tl.load(token_facts + all_tokens * _CODE_STEP + t),
+        tl.load(token_facts + all_tokens * SHIFT + t),
+        tl.load(references + t),
+        tl.load(bars + first_token // ROWS + tile),
+    )
+
+
+@triton.jit
+def _across(by_column: tl.tensor, PAIRED: tl.constexpr) -> tl.tensor:
+    return as_row(by_column) if PAIRED else by_column[None, :]
+
+
+@triton.jit
+def _tally(
+    sums: tl.tensor,
+    facts: tl.tuple,
+    tile: tl.tensor,
+    part: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    context: tl.tuple,
+) -> None:
+    first_token, all_tokens, first_entry, all_entries = context[0]
+    by_entry, by_token, tails, tokens, scale, softcap = context[2]
+    PAIRED: tl.constexpr = context[3]
+    PTX: tl.constexpr = context[4]
+    ENTROPY: tl.constexpr = context[5]
+    entry_step, entry_shift, token_step, shift, reference, bar = facts
+    x = sums.to(tl.float32) * _across(entry_step, PAIRED) * token_step[:, None] + _across(entry_shift, PAIRED)
+    if softcap is None:
+        x = x * (scale * LOG2E) + ((shift * scale - reference) * LOG2E)[:, None]
+    else:
+        x = _rough_tanh(x * (scale / softcap) + (shift * scale / softcap)[:, None], PTX)
+        x = x * (softcap * LOG2E) - (reference * LOG2E)[:, None]
+    p = tl.exp2(x)
+    squares = p * p
+    norms = rough_column_sums(squares) if PAIRED else tl.sum(squares, 0)
+    line = by_entry + (first_token // ROWS + tile).to(tl.int64) * all_entries
+    tl.store(line + first_entry + part * ROWS + cols, _exponent_byte(norms))
+    if by_token is not None:
+        line = by_token + (first_entry // ROWS + part).to(tl.int64) * all_tokens
+        tl.store(line + first_token + tile * ROWS + rows, _exponent_byte(tl.sum(squares, 1)))
+    tail = tails + part * tokens * (1 + ENTROPY) + tile * ROWS + rows
+    if ENTROPY:  # exponentiating again, since the registers cannot hold both x and p
+        x = tl.maximum(x + _across(tl.where(norms < bar, 0.0, NOTHING), PAIRED), -200.0)
+        p = tl.exp2(x)
+        tl.store(tail + tokens, tl.sum(p * x, 1))
+    else:  # an overflow leaves NaN, which fails the audit
+        p *= _across(tl.where(norms < bar, 1.0, 0.0), PAIRED)
+    tl.store(tail, tl.sum(p, 1))
+
+
+@triton.jit
+def _plain_sweep(
+    a: tl.tensor,
+    row_tiles: tl.tensor,
+    b: tl.tensor,
+    col_tiles: tl.tensor,
+    dim: tl.tensor,
+    STEP: tl.constexpr,
+    BAND: tl.constexpr,
+    BEFORE: tl.constexpr,
+    AFTER: tl.constexpr,
+    context: tl.tuple,
+) -> None:
+    """`paired_sweep` for any GPU, with a program for each tile."""
+    tile, part = tile_at(tl.program_id(0), row_tiles, col_tiles, BAND)
+    i = tl.arange(0, ROWS)
+    sums = tile_product(a, tile * ROWS + i, b, part * ROWS + i, dim, ROWS, STEP, False, tl.int32)
+    AFTER(sums, BEFORE(tile, part, i, i, context), tile, part, i, i, context)
+
+
 @kernel()
 def _screen(
     token_codes: tl.tensor,
@@ -70,56 +154,33 @@ def _screen(
     softcap: tl.tensor,
     COLS: tl.constexpr,
     STEP: tl.constexpr,
-    DESCRIBED: tl.constexpr,
-    PERSISTENT: tl.constexpr,
     BAND: tl.constexpr,
+    PAIRED: tl.constexpr,
     PTX: tl.constexpr,
     ENTROPY: tl.constexpr,
 ) -> None:
-    row_tiles, parts = tokens // ROWS, entries // COLS
-    for work in tl.range(tl.program_id(0), row_tiles * parts, tl.num_programs(0), flatten=PERSISTENT):
-        tile, part = tile_at(work, row_tiles, parts, BAND)
-        sums = block_product(
-            token_codes,
-            tile * ROWS,
-            tokens,
-            entry_codes,
-            part * COLS,
-            entries,
-            dim,
-            COLS,
-            STEP,
-            DESCRIBED,
-            tl.int32,
-        )
-        t = first_token + tile * ROWS + tl.arange(0, ROWS)
-        v = first_entry + part * COLS + tl.arange(0, COLS)
-        x = sums.to(tl.float32) * tl.load(entry_facts + all_entries * _CODE_STEP + v)[None, :]
-        x *= tl.load(token_facts + all_tokens * _CODE_STEP + t)[:, None]
-        x += tl.load(entry_facts + all_entries * SHIFT + v)[None, :]
-        shift, reference = tl.load(token_facts + all_tokens * SHIFT + t) * scale, tl.load(references + t)
-        if softcap is None:
-            x = x * (scale * LOG2E) + ((shift - reference) * LOG2E)[:, None]
-        else:
-            x = _rough_tanh(x * (scale / softcap) + (shift / softcap)[:, None], PTX)
-            x = x * (softcap * LOG2E) - (reference * LOG2E)[:, None]
-        p = tl.exp2(x)
-        squares = p * p
-        if by_token is not None:
-            blocks = ((first_entry + part * COLS) // ROWS + tl.arange(0, COLS // ROWS)).to(tl.int64)
-            per_block = tl.sum(tl.reshape(squares, (ROWS, COLS // ROWS, ROWS)), 2)
-            tl.store(by_token + blocks[None, :] * all_tokens + t[:, None], _exponent_byte(per_block))
-        line, norms = first_token // ROWS + tile, tl.sum(squares, 0)
-        tl.store(by_entry + line.to(tl.int64) * all_entries + v, _exponent_byte(norms))
-        faint = (norms < tl.load(bars + line))[None, :]
-        tail = tails + part * tokens * (1 + ENTROPY) + (t - first_token)
-        if ENTROPY:  # exponentiating again, since the registers cannot hold both x and p
-            x = tl.where(faint, tl.maximum(x, -200.0), -200.0)
-            p = tl.exp2(x)
-            tl.store(tail + tokens, tl.sum(p * x, 1))
-        else:
-            p = tl.where(faint, p, 0.0)
-        tl.store(tail, tl.sum(p, 1))
+    (paired_sweep if PAIRED else _plain_sweep)(
+        token_codes,
+        tokens // ROWS,
+        entry_codes,
+        entries // ROWS,
+        dim,
+        STEP,
+        BAND,
+        _facts,
+        _tally,
+        (  # not named first, which would turn its constants into tensors
+            (first_token, all_tokens, first_entry, all_entries),
+            (token_facts, entry_facts, references, bars),
+            (by_entry, by_token, tails, tokens, scale, softcap),
+            PAIRED,
+            PTX,
+            ENTROPY,
+        ),
+    )
+
+
+_paired_screen = in_gluon(_screen)
 
 
 def table_bytes(job: Job) -> int:
@@ -154,6 +215,9 @@ def screen(job: Job, found: Probe, reference: Tensor, bars: Tensor, room: int) -
     by_entry = torch.empty(tokens // ROWS.value, entries, dtype=torch.uint8, device=device)
     by_token = by_entry.new_empty(entries // ROWS.value, tokens) if job.needs.head else None
 
+    paired = tiles.paired and tiles.ptx
+    left, right = (paired_operand(codes) if paired else codes for codes in (token_codes, entry_codes))
+
     sums: list[Tensor] = []
     for rows in chunks:
         for columns in slices:
@@ -163,15 +227,16 @@ def screen(job: Job, found: Probe, reference: Tensor, bars: Tensor, room: int) -
                     job.tokens.hidden, found.tokens, rows, token_frame, token_codes, token_facts
                 )
             tails = reference.new_empty(len(columns) // tile.cols, planes, len(rows))
-            _screen[(tiles.programs(tile, len(rows) // ROWS.value * (len(columns) // tile.cols)),)](
-                operand(token_codes, ROWS.value, tile.step, tiles.copy_engine),
+            work = len(rows) // ROWS.value * (len(columns) // tile.cols)
+            grid = (min(work // 2, tiles.multiprocessors) if paired else work,)
+            (_paired_screen if paired else _screen)[grid](
+                left,
                 *(token_facts, rows.start, len(rows), tokens),
-                operand(entry_codes, tile.cols, tile.step, tiles.copy_engine),
+                right,
                 *(entry_facts, columns.start, len(columns), entries),
                 *(reference, bars, tails, by_entry, by_token, dim, head.scale, head.softcap),
-                DESCRIBED=tiles.copy_engine,
                 BAND=tile.band,
-                PERSISTENT=tile.resident > 0,
+                PAIRED=paired,
                 PTX=tiles.ptx,
                 ENTROPY=planes - 1,
                 **tile.options(),

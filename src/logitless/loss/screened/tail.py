@@ -138,8 +138,9 @@ def _close(
     reference = tl.load(references + slot)
     log_label = tl.maximum(tl.load(hot_stats + t * STAT_COLUMNS + LABEL_LOGIT) - reference, -200.0)
     label_share = tl.where(in_tail, tl.exp(log_label), 0.0)
-    tail = tl.maximum(tl.load(tails + slot) - label_share, 0.0)
-    facts = token_facts + slot
+    tail, facts = tl.load(tails + slot), token_facts + slot
+    tl.store(facts + all_tokens * ENERGY, float("inf"), live & ~(tail >= 0))  # so that the audit fails
+    tail = tl.maximum(tail - label_share, 0.0)
     noise = _noise(
         tl.load(facts + all_tokens * STEP), tl.load(facts + all_tokens * ENERGY), mean_entry, scale
     )
