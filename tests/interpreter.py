@@ -75,6 +75,7 @@ def repair():
     InterpreterBuilder.binary_op, interpreter._patch_lang_tensor = binary, patch_tensor
     TritonSemantic.to_tensor = to_tensor
     _hasten()
+    _remember_types()
     _free_arguments_promptly()
 
 
@@ -96,6 +97,35 @@ def _hasten():
         return stock_call(function, *arguments, **keywords)
 
     InterpretedFunction.run, InterpretedFunction.__call__ = run, call
+
+
+def _remember_types():
+    """Every operation builds the same few types and shapes anew, in a third of the remaining time."""
+    stock_block, stock_tensor, stock_numpy = (
+        tl.block_type.__init__,
+        tl.tensor.__init__,
+        interpreter._get_np_dtype,
+    )
+    blocks, tensors, numpy_types = {}, {}, {}
+
+    def block(self, element_ty, shape):
+        if (key := (element_ty.name, *map(int, shape))) not in blocks:
+            stock_block(self, element_ty, shape)
+            blocks[key] = vars(self).copy()
+        vars(self).update(blocks[key])
+
+    def tensor(self, handle, type):
+        if type.name not in tensors:
+            stock_tensor(self, None, type)
+            tensors[type.name] = vars(self).copy()
+        vars(self).update(tensors[type.name], handle=handle)
+
+    def numpy_type(type):
+        if type.name not in numpy_types:
+            numpy_types[type.name] = stock_numpy(type)
+        return numpy_types[type.name]
+
+    tl.block_type.__init__, tl.tensor.__init__, interpreter._get_np_dtype = block, tensor, numpy_type
 
 
 def _free_arguments_promptly():
@@ -120,10 +150,12 @@ def _widened(tensor):
     return _as_float32(TensorHandle(tensor.view(torch.uint16).numpy(), tl.bfloat16)).data
 
 
-def unrounded_product(a, b, add_to=None):
+def unrounded_product(a, b, add_to=None, out=None):
     """`logitless.head.product32` as CUDA computes it. NumPy holds the copies that CUDA would not make."""
     with np.errstate(all="ignore"):  # a GPU overflows in silence
         product = torch.from_numpy(_widened(a) @ _widened(b))
+    if out is not None:
+        return out.copy_(product)
     return product.clone() if add_to is None else add_to.add_(product)
 
 
