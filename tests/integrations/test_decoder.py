@@ -243,14 +243,19 @@ def test_the_body_reads_several_rows_at_each_sequences_own_length_and_taps_layer
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("family", ["olmo2", "qwen3"])  # the second has fused layers on a GPU
+@pytest.mark.parametrize("family", ["olmo2", "mixtral", "qwen3"])  # the last has fused layers on a GPU
 def test_16_bit_logits_are_as_near_float32s_as_stocks(family, dtype):
     model, inputs = decoding(family, dtype, num_key_value_heads=1, initializer_range=0.1), prompts([9] * 8)
-    steps = decode(Decoder(model), inputs, return_logits=True)
+    decoder = Decoder(model)
+    steps = decode(decoder, inputs, return_logits=True)
     text = torch.cat([inputs["input_ids"], *(step.tokens[:, None] for step in steps[:-1])], 1)
     stock = model(text).logits[:, 8:]
     truth = model.float()(text).logits[:, 8:]
-    assert (torch.stack([step.logits for step in steps], 1) - truth).norm() <= 1.25 * (stock - truth).norm()
+    ours = torch.stack([step.logits for step in steps], 1)
+    errors = [(logits - truth).norm(dim=2) for logits in (ours, stock)]
+    summary = torch.median if family == "mixtral" else torch.norm  # rounding may choose another expert
+    assert summary(errors[0]) <= 1.25 * summary(errors[1])
+    assert decoder._engine.graph_obstacle is None
 
 
 @pytest.mark.gpu

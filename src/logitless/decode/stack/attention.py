@@ -4,6 +4,8 @@ Tiles of keys are dealt to programs by position alone, so a row's result does no
 pass with it, and the work follows the real length.
 """
 
+from typing import NamedTuple
+
 import torch
 import triton.language as tl
 from torch import Tensor
@@ -14,6 +16,7 @@ from logitless.decode.stack.layers import Attention, Cache
 from logitless.decode.stack.overlap import AT_INPUTS, AT_START, AT_SUMS, prefetch, start_next, wait_for_inputs
 from logitless.kernels.launch import kernel
 from logitless.kernels.product import tanh
+from logitless.kernels.replay import replayed
 from logitless.kernels.softmax import LOWEST, NOTHING, advance, shifted_exp
 from logitless.kernels.tiles import ceil_div
 
@@ -239,3 +242,14 @@ def attend(
             launch_pdl=constants["OVERLAP"],
         )
     return out
+
+
+class Mixed(NamedTuple):
+    values: Tensor
+
+
+@replayed
+def attend_only(cache: Cache, queries: Tensor, attention: Attention, lengths: Tensor) -> Mixed:
+    """For contiguous `[batch, rows, heads, width]` queries, whose rows the cache holds."""
+    flat = queries.flatten(2).flatten(0, 1)
+    return Mixed(attend(flat, None, None, attention, cache, lengths).view_as(queries))

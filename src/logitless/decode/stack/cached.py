@@ -37,11 +37,9 @@ def serves(queries: Tensor, cache: Cache) -> bool:
 
 def attend_cached(queries: Tensor, attention: Attention, cache: Cache, lengths: Tensor) -> Tensor:
     """`[batch, rows, heads, width]`, for rows that lie from each length on. Call it on the current device."""
-    from logitless.decode.stack.attention import attend
+    from logitless.decode.stack.attention import attend_only
 
-    batch, heads, rows, width = queries.shape
-    flat = queries.transpose(1, 2).contiguous().view(batch * rows, heads * width)
-    return attend(flat, None, None, attention, cache, lengths).view(batch, rows, heads, width)
+    return attend_only(cache, queries.transpose(1, 2).contiguous(), attention, lengths).values
 
 
 def self_test(path: str, variant: Variant) -> Results:

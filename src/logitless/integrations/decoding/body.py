@@ -19,7 +19,7 @@ from logitless.integrations.decoding import layout as shapes
 from logitless.integrations.decoding.attention import GROUPED
 from logitless.integrations.decoding.cache import SlotCache, slot_masks
 from logitless.integrations.decoding.layout import Layout
-from logitless.integrations.decoding.norms import fuse_norms
+from logitless.integrations.decoding.shortcuts import shorten
 from logitless.integrations.decoding.twin import twin_of
 from logitless.kernels.support import on_device
 
@@ -36,6 +36,12 @@ def _leave_at_head(dtype: torch.dtype, hidden: Tensor) -> None:
     raise _ReachedHead(hidden.to(dtype))  # which differs only under autocast
 
 
+def _groups_on_device(weight: Tensor) -> bool:
+    """Elsewhere PyTorch's grouped product reads the groups' sizes on the host."""
+    major = torch.cuda.get_device_capability(weight.device)[0]
+    return weight.dtype is torch.bfloat16 and major in (9, 10) and torch.version.hip is None
+
+
 class ModuleBody:
     """See `Body`. It has no cache until it is `sized`."""
 
@@ -48,7 +54,7 @@ class ModuleBody:
     def __init__(self, model: Any, layout: Layout, *, taps: Sequence[int] = (), graph: bool = False) -> None:
         twins = twin_of(model)
         self._twin = twins[model]
-        fuse_norms(twins.values())
+        shorten(twins.values())
         head = twins[head_layers(model)[-1]]
         vars(head)["forward"] = partial(_leave_at_head, head.weight.dtype)
         self._layout, on_gpu = layout, layout.keys[0].is_cuda
@@ -67,10 +73,11 @@ class ModuleBody:
         attention, experts = config._attn_implementation, config._experts_implementation
         if attention == "sdpa" and model._supports_attention_backend:
             attention = GROUPED
+        grouping_waits = experts == "grouped_mm" and on_gpu and not _groups_on_device(head.weight)
         self._for_prompts = attention, experts
         self._for_steps = (
             attention if attention in (GROUPED, "sdpa") else "eager",  # no other takes our masks
-            "batched_mm" if experts == "grouped_mm" and on_gpu else experts,
+            "batched_mm" if grouping_waits else experts,  # which copies each chosen expert
         )
         self._graph = graph and attention == GROUPED and on_gpu
         self._recorder = Recorder()

@@ -1,4 +1,4 @@
-"""transformers spells an RMS norm as eight operations, half of a layer's launches. PyTorch has it as one."""
+"""transformers spells RMS norms and some GELUs as eight operations each. PyTorch has them as one."""
 
 import copy
 import inspect
@@ -9,19 +9,19 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers.activations import FastGELUActivation, NewGELUActivation
 
 
-def fuse_norms(twins: Iterable[Any]) -> None:
-    """Replace the forward of each twin that is seen to compute a plain RMS norm."""
+def shorten(twins: Iterable[Any]) -> None:
+    """Replace the forward of each twin that is such a GELU, or is seen to compute a plain RMS norm."""
     plain: dict[Any, bool] = {}
     for twin in twins:
+        if "forward" in vars(twin):
+            continue
+        if type(twin) in (FastGELUActivation, NewGELUActivation):
+            vars(twin)["forward"] = partial(F.gelu, approximate="tanh")
         epsilon = vars(twin).get("variance_epsilon")
-        if (
-            epsilon is None
-            or "forward" in vars(twin)
-            or list(twin._parameters) != ["weight"]
-            or twin._modules
-        ):
+        if epsilon is None or list(twin._parameters) != ["weight"] or twin._modules:
             continue
         settings = (value for value in vars(twin).values() if isinstance(value, int | float | str))
         kind = (type(twin), twin.weight.shape, *settings)
