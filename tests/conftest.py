@@ -1,5 +1,6 @@
 """Markers and shared fixtures. Without one that chooses an engine, a CPU takes the portable path."""
 
+import gc
 import os
 
 import pytest
@@ -36,6 +37,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not GPU:
             item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+    gc.freeze()  # or every full collection walks all that torch and transformers define
 
 
 @pytest.fixture
