@@ -90,6 +90,16 @@ def test_the_benchmark_times_every_case_beside_its_peer(capsys):
     assert "under a flat 64x200 head" in capsys.readouterr().out
 
 
+def test_the_benchmark_takes_another_family_and_changing_batches(capsys):
+    command = "bench generate --layers 1 --prompts 1 --prompt-tokens 4 --new-tokens 2 --repeats 1 --peers"
+    command += " --modes greedy --changing --json --family"
+    assert main([*command.split(), "gpt2"]) == 0
+    (result,) = json.loads(capsys.readouterr().out)["results"]
+    assert result["head"] == [768, 50257] and "generate calls: 6" in result["report"]
+    assert main([*command.split(), "gpt1"]) == 2
+    assert "no model type 'gpt1'" in capsys.readouterr().err
+
+
 @torch.no_grad()
 def test_the_benchmarks_head_is_given_the_samples_hidden_states():
     sample = heads.flat(16, 128, 200, device=DEVICE)

@@ -28,7 +28,7 @@ def model_around(sample: Sample, layers: int, heads: tuple[int, int] | None = No
     Each token's embedding is one of the sample's hidden states, large enough to pass the layers almost
     unchanged. So the head sees its own kind of input, with every state scaled to the mean norm.
     """
-    from transformers import AutoModelForCausalLM, Qwen3Config
+    from transformers import Qwen3Config
 
     (vocab, dim), device = sample.weight.shape, sample.weight.device
     query_heads, key_heads = heads or (2 * max(1, dim // 128), max(1, dim // 128))
@@ -42,14 +42,31 @@ def model_around(sample: Sample, layers: int, heads: tuple[int, int] | None = No
         head_dim=128,
         max_position_embeddings=40960,
     )
-    with device, torch.random.fork_rng([device] if device.type == "cuda" else []):
-        torch.manual_seed(0)
-        model = AutoModelForCausalLM.from_config(config, dtype=sample.weight.dtype).eval()
+    model = _random_model(config, sample.weight.dtype, device)
     sizes = sample.hidden.float().square().mean(1, keepdim=True).sqrt()
     states = (sample.hidden / sizes * _EMBEDDING_GAIN).to(sample.weight.dtype)
     model.get_input_embeddings().weight.copy_(states[torch.arange(vocab, device=device) % len(states)])
     model.model.norm.weight.fill_(sizes.mean())
     model.lm_head.weight.copy_(sample.weight)
+    return model
+
+
+def family_model(family: str, layers: int, dtype: torch.dtype, device: torch.device) -> Any:
+    """A transformers model type in its default shape, with so many layers and random weights."""
+    from transformers import CONFIG_MAPPING
+
+    if family not in CONFIG_MAPPING:
+        raise ValueError(f"transformers has no model type {family!r}")
+    return _random_model(CONFIG_MAPPING[family](num_hidden_layers=layers), dtype, device)
+
+
+def _random_model(config: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    from transformers import AutoModelForCausalLM
+
+    with device, torch.random.fork_rng([device] if device.type == "cuda" else []):
+        torch.manual_seed(0)
+        model = AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+    model.generation_config.eos_token_id = None  # so that every call makes as many tokens
     return model
 
 
@@ -67,5 +84,6 @@ def contenders(model: Any, peers: list[str]) -> tuple[dict[str, Callable[..., Te
 
 
 def prompts(model: Any, batch: int, tokens: int) -> dict[str, Tensor]:
-    ids = torch.randint(model.config.vocab_size, (batch, tokens), generator=torch.Generator().manual_seed(0))
+    vocab = model.config.get_text_config().vocab_size
+    ids = torch.randint(vocab, (batch, tokens), generator=torch.Generator().manual_seed(0))
     return {"input_ids": ids.to(model.device), "attention_mask": torch.ones_like(ids, device=model.device)}

@@ -3,7 +3,9 @@
 import argparse
 import os
 import tempfile
+from collections.abc import Iterator
 from functools import partial
+from itertools import product
 from typing import Any
 from unittest import mock
 
@@ -24,10 +26,17 @@ def add_ops(ops: Any) -> None:
     add_head(op)
     op.set_defaults(bench=_bench, shape=[(_STATES, QWEN3_SMALL["dim"], QWEN3_SMALL["vocab"])])
     add, usual = op.add_argument, "(default: %(default)s)"
+    add(
+        "--family",
+        metavar="TYPE",
+        help="this transformers model type instead, such as gpt2, with a flat head",
+    )
     add("--layers", type=_positive, default=QWEN3_SMALL["layers"], help=usual)
     add("--prompts", type=_positive, nargs="+", default=[1, 16], help=f"batch sizes {usual}")
     add("--prompt-tokens", type=_positive, default=128, help=usual)
     add("--new-tokens", type=_positive, nargs="+", default=[256, 32], help=usual)
+    add("--modes", nargs="+", choices=list(MODES), default=list(MODES), help=usual)
+    add("--changing", action="store_true", help="precede each timed call by one with another batch size")
     add("--peers", nargs="*", choices=list(PEERS), help="(default: all; on a CPU, eager)")
     add("--repeats", type=_positive, default=3, help=f"timed calls of each {usual}")
     add("--json", action="store_true")
@@ -50,36 +59,45 @@ def _bench(args: argparse.Namespace) -> int:
     with tempfile.TemporaryDirectory() as empty:  # so that first calls compile
         caches = {name: os.path.join(empty, name) for name in ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")}
         with mock.patch.dict(os.environ, caches):
-            for sample, inputs in chosen_heads(args, device):
-                result = _measure(generation.model_around(sample, args.layers), args, device)
-                results.append({"head": list(sample.weight.shape[::-1]), "inputs": inputs} | result)
+            for model, inputs in _models(args, device):
+                head = list(model.get_output_embeddings().weight.shape[::-1])
+                results.append({"head": head, "inputs": inputs} | _measure(model, args, device))
                 if not args.json:
                     _print(results[-1], args)
     if args.json:
-        settings = {name: getattr(args, name) for name in ("dtype", "layers", "prompt_tokens", "repeats")}
-        print_json(device, settings, results)
+        names = ("family", "dtype", "layers", "prompt_tokens", "changing", "repeats")
+        print_json(device, {name: getattr(args, name) for name in names}, results)
     return 0
+
+
+def _models(args: argparse.Namespace, device: torch.device) -> Iterator[tuple[Any, str]]:
+    if args.family:
+        yield generation.family_model(args.family, args.layers, getattr(torch, args.dtype), device), "flat"
+    else:
+        for sample, inputs in chosen_heads(args, device):
+            yield generation.model_around(sample, args.layers), inputs
 
 
 def _measure(model: Any, args: argparse.Namespace, device: torch.device) -> dict[str, Any]:
     model.generate(**generation.prompts(model, 1, 8), max_new_tokens=2)  # starts the device's libraries
     generators, report = generation.contenders(model, args.peers)
     first_calls, rates = [], []
-    for batch in args.prompts:
+
+    def call_ms(name: str, batch: int, mode: str, tokens: int) -> float:
+        generate = partial(generators[name], **MODES[mode])
+        if args.changing:
+            generate(**generation.prompts(model, batch + 1, 8), max_new_tokens=1)
         inputs = generation.prompts(model, batch, args.prompt_tokens)
-        for mode, options in MODES.items():
-            for tokens in sorted(args.new_tokens, reverse=True):
-                arguments = inputs | options | {"max_new_tokens": tokens}
-                measures = {
-                    name: partial(elapsed_ms, partial(generate, **arguments), device)
-                    for name, generate in generators.items()
-                }
-                case = {"prompts": batch, "mode": mode, "new_tokens": tokens}
-                first_calls.append(case | {name: measure() / 1e3 for name, measure in measures.items()})
-                for measure in measures.values():
-                    measure()  # a second call may still record graphs
-                times = in_turns(measures, args.repeats)
-                rates.append(case | {name: 1e3 * batch * tokens / ms for name, ms in times.items()})
+        return elapsed_ms(partial(generate, **inputs, max_new_tokens=tokens), device)
+
+    for batch, mode, tokens in product(args.prompts, args.modes, sorted(args.new_tokens, reverse=True)):
+        measures = {name: partial(call_ms, name, batch, mode, tokens) for name in generators}
+        case = {"prompts": batch, "mode": mode, "new_tokens": tokens}
+        first_calls.append(case | {name: measure() / 1e3 for name, measure in measures.items()})
+        for measure in measures.values():
+            measure()  # a second call may still record graphs
+        times = in_turns(measures, args.repeats)
+        rates.append(case | {name: 1e3 * batch * tokens / ms for name, ms in times.items()})
     return {"tokens_per_second": rates, "first_call_seconds": first_calls, "report": str(report)}
 
 
@@ -87,7 +105,7 @@ def _print(result: dict[str, Any], args: argparse.Namespace) -> None:
     names = [OURS, *args.peers]
     shape = "x".join(map(str, result["head"]))
     print(
-        f"\n{args.layers} random layers under a {result['inputs']} {shape} head, "
+        f"\n{args.layers} random {args.family or 'qwen3'} layers under a {result['inputs']} {shape} head, "
         f"{args.dtype}, prompts of {args.prompt_tokens} tokens"
     )
     rows = []
