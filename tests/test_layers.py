@@ -40,7 +40,7 @@ def test_no_layer_imports_a_later_one():
     def rank(layer):
         return LAYERS.index(layer) if layer in LAYERS else LAYERS.index("integrations")  # a public name
 
-    own = [found for found in imports() if found[2].startswith("logitless.")]
+    own = [(*found[:2], f"{found[2]}.") for found in imports() if found[2].split(".")[0] == "logitless"]
     assert {layer for layer, *_ in own} <= set(LAYERS)
     assert [found for found in own if rank(found[2].split(".")[1]) > rank(found[0])] == []
 
