@@ -22,10 +22,13 @@ def logits(head: Head, hidden: Tensor) -> Tensor:
     with torch.autocast(hidden.device.type, enabled=False):
         if hidden.is_cuda or hidden.dtype == torch.float32:
             return head.logits(hidden)
-        width = max(1, WIDENED // head.dim)
-        parts = (head.entries(slice(start, start + width)) for start in range(0, head.vocab, width))
-        wide = hidden.float()
-        return torch.cat([part._replace(weight=part.weight.float()).logits(wide) for part in parts], 1)
+        width, wide = max(1, WIDENED // head.dim), hidden.float()
+        room, out = wide.new_empty(width, head.dim), wide.new_empty(len(hidden), head.vocab)
+        for start in range(0, head.vocab, width):
+            part = head.entries(slice(start, start + width))
+            widened = part._replace(weight=room[: part.vocab].copy_(part.weight))
+            out[:, start : start + width] = widened.logits(wide)
+        return out
 
 
 def draw(logits: Tensor, options: Options, stats: bool) -> Sampled:
@@ -86,7 +89,7 @@ def draw_tiled(tiles: Tensor, options: Options, stats: bool) -> Sampled:
     coldness = (1 / temperature.where(temperature > 0, 1).clamp(min=COLDEST)).expand(rows)[:, None]
     if not (top.is_cpu and ok.all()):
         first = torch.arange(tiles.shape[1] * TILE, device=top.device).view(-1, TILE) == 0
-        tiles = tiles.where(ok[:, None, None], first.log())
+        tiles = tiles.where(ok[:, None, None], first.float().log())
         tops, top = tiles.amax(2), top.where(ok[:, None], 0)
     if greedy or rows == 0:
         tokens = argmax.clone()
@@ -135,10 +138,33 @@ def _among_leaders(tiles: Tensor, tops: Tensor, top: Tensor, coldness: Tensor, o
 
 
 def _among_all(tiles: Tensor, tops: Tensor, top: Tensor, coldness: Tensor, options: Options) -> Tensor:
-    if not (options.is_number("top_k", 0) and options.is_number("top_p", 1)):
-        kept = _kept(tiles.flatten(1), (tiles.flatten(1) - top).mul_(coldness), options)
-        tiles = tiles.where(kept.view_as(tiles), -torch.inf)
+    counted, logits = not options.is_number("top_k", 0), tiles.flatten(1)
+    if not counted and options.is_number("top_p", 1):
+        return _race(tiles, tops, top, coldness, options)
+    scaled = (logits - top).mul_(coldness)
+    if counted or not top.is_cpu:
+        tiles = tiles.where(_kept(logits, scaled, options).view_as(tiles), -torch.inf)
+        return _race(tiles, tiles.amax(2), top, coldness, options)
+    # No sort: a winner that top-p refuses rules out all that rank after it, and the race is run again.
+    masses, ids, top_p = (
+        scaled.exp_(),
+        torch.arange(logits.shape[1], device="cpu"),
+        _column(options.top_p, top),
+    )
+    budget = (top_p * masses.sum(1, keepdim=True)).where(top_p < 1, torch.inf).clamp_(min=0.5)
+    while True:
+        tokens = _race(tiles, tops, top, coldness, options)[:, None]
+        own = logits.gather(1, tokens)
+        ahead = (logits > own) | ((logits == own) & (ids < tokens))
+        refused = (masses * ahead).sum(1, keepdim=True) >= budget
+        if not refused.any():
+            return tokens[:, 0]
+        tiles = logits.where(ahead | (ids == tokens) & ~refused, -torch.inf).view_as(tiles)
         tops = tiles.amax(2)
+
+
+def _race(tiles: Tensor, tops: Tensor, top: Tensor, coldness: Tensor, options: Options) -> Tensor:
+    """The id with the best noisy score, among those that min-p keeps."""
     depth, keys, device = _column(options.min_p, top).log().expand_as(top), _keys(options, top), top.device
     if not top.is_cpu:
         scaled = (tiles.flatten(1) - top) * coldness
