@@ -6,9 +6,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 from drawing import normal
+from judging import outcome
 from machine import GPU
+from problems import peaked
 
-from logitless import PackedHead, denoise, sample
+from logitless import PackedHead, denoise, linear_cross_entropy, sample
 
 launch = pytest.importorskip("logitless.kernels.launch", reason="needs Triton")
 replay = pytest.importorskip("logitless.kernels.replay", reason="needs Triton")
@@ -50,6 +52,7 @@ def replaying(kernels, monkeypatch):
                 planned.setattr(replay, "_compiles", lambda _: True)
                 planned.setattr(launch.Kernel, "build", interpreted_build)
                 planned.setattr(launch, "stream_getter", lambda: abs)
+            call()  # the second call with a signature makes its plan
             ours = call()
         assert all(a is b or torch.equal(a, b) for a, b in zip(ours, truth, strict=True))
         return ours
@@ -82,3 +85,13 @@ def test_canvases_and_slices_with_descriptors(replaying, monkeypatch, method):
     head = PackedHead(normal(300, 48, dtype=torch.bfloat16), bits=8)
     hidden = normal(8, 48, seed=1, dtype=torch.bfloat16, spread=0.3)
     replaying.check(lambda: denoise(hidden, head, temperature=0.5, seed=0, method=method))
+
+
+@pytest.mark.parametrize("method", ["dense", "screened"])
+def test_the_losses_nested_arguments_and_results(replaying, monkeypatch, method):
+    monkeypatch.setattr("logitless.loss.dispatch.is_small", lambda *_: True)
+    for tokens in (slice(30), slice(30, 60)):  # the second time, through the first one's plans
+        problem = peaked(60, 32, 1024) | {"method": method}
+        problem |= {name: problem[name][tokens].clone() for name in ("hidden", "labels")}
+        replaying.check(lambda: list(outcome(linear_cross_entropy, problem).values()))  # noqa: B023
+    assert len(replaying.made) == {"dense": 2, "screened": 5}[method]

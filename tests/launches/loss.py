@@ -11,12 +11,13 @@ def launch():
     """Each op plain and with all options."""
     from logitless.kernels.launch import rehearsing
     from logitless.loss.dense_kernels import rescale
-    from logitless.loss.token_kernels import total
+    from logitless.loss.selftest import Variant, self_test
 
     plain = peaked(8, 32, 1024)
     loaded = biased(plain) | {"softcap": 30.0}
     outcome(linear_cross_entropy, plain | {"method": "screened"})
     outcome(linear_log_probs, loaded | {"method": "screened", "entropy": True})
+    self_test("small", Variant(torch.device("cpu"), torch.bfloat16))
     with rehearsing():  # what the dense engine launches does not depend on values, so nothing need run
         outcome(linear_cross_entropy, plain)
         outcome(linear_cross_entropy, plain | {"workspace_mib": 0.01})
@@ -25,5 +26,4 @@ def launch():
         outcome(linear_divergence, taught(plain))
         teacher = {"teacher_bias": loaded["bias"], "teacher_softcap": 20.0, "beta": 0.5}
         outcome(linear_divergence, taught(loaded) | teacher)
-        total(torch.ones(8, 9), True)
         rescale(torch.ones(64), torch.ones(()), torch.empty(64, dtype=torch.bfloat16))

@@ -166,6 +166,7 @@ def test_lists_that_outgrow_the_workspace_are_written_in_batches(engine, monkeyp
 def test_an_unlikely_entry_that_overflows_the_screen_is_repaired(engine):
     problem = ordinary()
     unused = next(entry for entry in range(VOCAB) if entry not in problem["labels"])
-    problem["hidden"][:, 0], problem["weight"][:, 0] = -1, 0
-    problem["hidden"][78, 0], problem["weight"][unused, 0] = 1, 150
-    check(engine, problem | {"reduction": "none"})
+    problem["hidden"][:, :72] += 1
+    problem["hidden"][78, :72] -= 2
+    problem["weight"][unused, :72], problem["weight"][unused, 72:] = -2, 0
+    check(engine, problem)

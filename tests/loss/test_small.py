@@ -15,13 +15,18 @@ def small(kernels, monkeypatch):
     monkeypatch.setattr(dispatch, "is_small", lambda *_: True)
 
 
-@pytest.mark.parametrize("frozen", [(), ("weight", "bias"), ("hidden",)], ids=str)
+@pytest.mark.parametrize("frozen", [(), ("bias",), ("weight", "bias"), ("hidden", "bias")], ids=str)
 @pytest.mark.parametrize("reduction", ["mean", "sum"])
 def test_it_is_faithful_and_makes_no_job(reduction, frozen):
     problem = ignoring(biased(peaked(70, 32, 301))) | {"reduction": reduction, "logit_scale": 0.9}
     with dense_routes() as steps:
         check("dense", problem, frozen=frozen)
     assert steps == []
+
+
+@pytest.mark.parametrize("shape", [(1, 8, 3), (129, 136, 257), (300, 1030, 130)], ids=str)
+def test_sizes_around_a_tile(shape):
+    check("dense", peaked(*shape))
 
 
 def test_the_mean_of_no_tokens_is_zero():

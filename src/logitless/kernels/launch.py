@@ -123,6 +123,8 @@ def rehearsing() -> Iterator[None]:
 
 def fetch(tensor: Tensor) -> Callable[[], Any]:
     """Start copying a tensor to the host. Calling the result waits for that, but not for later launches."""
+    if diverted.get() is not None:  # nothing has written it
+        tensor = torch.zeros_like(tensor)
     copy = tensor.to("cpu", non_blocking=True, copy=True)
     if not tensor.is_cuda:
         return copy.tolist

@@ -1,8 +1,7 @@
 """Hopper's sweep over int8 tile products, in Gluon: two groups of warps take neighbouring tiles.
 
 Triton waits for each int8 step before it starts the next, and a lone tile's operands outrun the L2 cache.
-Here steps overlap, and a pair shares its left operand. The second group runs a few steps behind the
-first, so that each one's epilogue falls under the other's products.
+Here steps overlap, and a pair shares its left operand.
 """
 
 from torch import Tensor
@@ -16,9 +15,7 @@ from logitless.kernels.launch import Kernel
 from logitless.kernels.product import ROWS, tile_at
 
 _STEP = 128
-_LEFT_STAGES, _RIGHT_STAGES = gl.constexpr(7), gl.constexpr(3)
-_LAG = gl.constexpr(4)  # at most the left stages less two, or the groups would wait for each other
-_LEFT = gl.constexpr(-1)  # a side, beside the groups 0 and 1
+_STAGES = gl.constexpr(4)
 _CODES = gl.NVMMASharedLayout.get_default_for([ROWS.value, _STEP], gl.int8)
 _SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32]))
 _COLUMNS = gl.constexpr(gl.BlockedLayout([32, 1], [1, 32], [1, 4], [1, 0]))  # one for each thread
@@ -34,78 +31,54 @@ def paired_operand(codes: Tensor) -> TensorDescriptor:
 
 
 @gluon.jit
-def _ring(
-    source: tma.tensor_descriptor, STAGES: gl.constexpr, READERS: gl.constexpr
-) -> tuple[gl.shared_memory_descriptor, ...]:
-    """Blocks in shared memory, each with a barrier for being full and one for being free."""
-    blocks = gl.allocate_shared_memory(gl.int8, [STAGES, ROWS, source.block_shape[1]], source.layout)
-    full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    free = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(STAGES):
-        mbarrier.init(full.index(stage), count=1)
-        mbarrier.init(free.index(stage), count=READERS)
-    return blocks, full, free
-
-
-@gluon.jit
-def _feed(source: tma.tensor_descriptor, ring: gl.tuple, extent: gl.tuple, SIDE: gl.constexpr) -> None:
+def _feed(a: tma.tensor_descriptor, b: tma.tensor_descriptor, ring: gl.tuple, extent: gl.tuple) -> None:
     blocks, full, free = ring
     row_tiles, pairs, steps, band = extent
     turn = 0
     for work in range(gl.program_id(0), row_tiles * pairs, gl.num_programs(0)):
         tile, pair = tile_at(work, row_tiles, pairs, band)
-        if SIDE != _LEFT:
-            tile = pair * 2 + SIDE
         for step in range(steps):
-            stage, corner = turn % blocks.shape[0], [tile * ROWS, step * blocks.shape[2]]
-            mbarrier.wait(free.index(stage), (turn // blocks.shape[0] + 1) & 1)
-            mbarrier.expect(full.index(stage), source.block_type.nbytes)
-            tma.async_copy_global_to_shared(source, corner, full.index(stage), blocks.index(stage))
+            stage, start = turn % _STAGES, step * blocks.shape[2]
+            mbarrier.wait(free.index(stage), (turn // _STAGES + 1) & 1)
+            mbarrier.expect(full.index(stage), 3 * a.block_type.nbytes)
+            tma.async_copy_global_to_shared(
+                a, [tile * ROWS, start], full.index(stage), blocks.index(3 * stage)
+            )
+            for side in gl.static_range(2):
+                corner, block = [(2 * pair + side) * ROWS, start], blocks.index(3 * stage + 1 + side)
+                tma.async_copy_global_to_shared(b, corner, full.index(stage), block)
             turn += 1
 
 
 @gluon.jit
-def _take(ring: gl.tuple, turn: gl.tensor) -> gl.shared_memory_descriptor:
-    blocks, full, _ = ring
-    mbarrier.wait(full.index(turn % blocks.shape[0]), turn // blocks.shape[0] & 1)
-    return blocks.index(turn % blocks.shape[0])
-
-
-@gluon.jit
-def _release(left: gl.tuple, right: gl.tuple, turn: gl.tensor, due: gl.tensor) -> None:
-    mbarrier.arrive(left[2].index((turn + _LEFT_STAGES) % _LEFT_STAGES), pred=due)
-    mbarrier.arrive(right[2].index((turn + _RIGHT_STAGES) % _RIGHT_STAGES), pred=due)
-
-
-@gluon.jit
 def _multiply(
-    left: gl.tuple,
-    right: gl.tuple,
+    ring: gl.tuple,
     extent: gl.tuple,
     BEFORE: gl.constexpr,
     AFTER: gl.constexpr,
     context: gl.tuple,
     SIDE: gl.constexpr,
 ) -> None:
+    blocks, full, free = ring
     row_tiles, pairs, steps, band = extent
-    turn, turns = 0, gl.cdiv(row_tiles * pairs - gl.program_id(0), gl.num_programs(0)) * steps
+    turn = 0
     for work in range(gl.program_id(0), row_tiles * pairs, gl.num_programs(0)):
         tile, pair = tile_at(work, row_tiles, pairs, band)
         rows = gl.arange(0, ROWS, gl.SliceLayout(1, _SUMS))
         cols = gl.arange(0, ROWS, gl.SliceLayout(0, _COLUMNS))
-        prepared = BEFORE(tile, pair * 2 + SIDE, rows, cols, context)
+        prepared = BEFORE(tile, 2 * pair + SIDE, rows, cols, context)
         total = hopper.warpgroup_mma_init(gl.zeros((ROWS, ROWS), gl.int32, _SUMS))
         for step in range(steps):
-            if SIDE == 1:
-                _take(left, gl.minimum(turn + _LAG, turns - 1))
-            a, b = _take(left, turn), _take(right, turn).permute((1, 0))
-            total = hopper.warpgroup_mma(a, b, total, is_async=True)
+            stage = turn % _STAGES
+            mbarrier.wait(full.index(stage), turn // _STAGES & 1)
+            left, right = blocks.index(3 * stage), blocks.index(3 * stage + 1 + SIDE).permute((1, 0))
+            total = hopper.warpgroup_mma(left, right, total, is_async=True)
             total = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, (total,)))
-            _release(left, right, turn - 1, step > 0)
+            mbarrier.arrive(free.index((turn + _STAGES - 1) % _STAGES), pred=step > 0)
             turn += 1
         sums = hopper.warpgroup_mma_wait(0, (total,))
-        _release(left, right, turn - 1, True)
-        AFTER(sums, prepared, tile, pair * 2 + SIDE, rows, cols, context)
+        mbarrier.arrive(free.index((turn - 1) % _STAGES))
+        AFTER(sums, prepared, tile, 2 * pair + SIDE, rows, cols, context)
 
 
 @gluon.jit
@@ -128,17 +101,22 @@ def paired_sweep(
     """
     gl.static_assert(a.block_shape[1] == STEP)
     extent = row_tiles, col_tiles // 2, gl.cdiv(dim, STEP), BAND
-    left, first, second = _ring(a, _LEFT_STAGES, 2), _ring(b, _RIGHT_STAGES, 1), _ring(b, _RIGHT_STAGES, 1)
+    # Each stage has the left block and both right ones, and barriers for being full and being free.
+    blocks = gl.allocate_shared_memory(gl.int8, [3 * _STAGES, ROWS, STEP], a.layout)
+    full = gl.allocate_shared_memory(gl.int64, [_STAGES, 1], mbarrier.MBarrierLayout())
+    free = gl.allocate_shared_memory(gl.int64, [_STAGES, 1], mbarrier.MBarrierLayout())
+    for stage in gl.static_range(_STAGES):
+        mbarrier.init(full.index(stage), count=1)
+        mbarrier.init(free.index(stage), count=2)
+    ring = blocks, full, free
     gl.warp_specialize(
         [
-            (_multiply, (left, first, extent, BEFORE, AFTER, context, 0)),
-            (_multiply, (left, second, extent, BEFORE, AFTER, context, 1)),
-            (_feed, (a, left, extent, _LEFT)),
-            (_feed, (b, first, extent, 0)),
-            (_feed, (b, second, extent, 1)),
+            (_multiply, (ring, extent, BEFORE, AFTER, context, 0)),
+            (_multiply, (ring, extent, BEFORE, AFTER, context, 1)),
+            (_feed, (a, b, ring, extent)),
         ],
-        [4, 1, 1, 1],
-        [232, 40, 40, 40],
+        [4, 1],
+        [232, 40],
     )
 
 

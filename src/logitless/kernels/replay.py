@@ -18,7 +18,7 @@ from logitless.kernels import launch
 from logitless.kernels.tiles import round_up
 
 _F = TypeVar("_F", bound=Callable[..., Any])
-_KEPT_PLANS = 256
+_KEPT_PLANS = 1024
 _ALIGNMENT = 512
 _PLAIN = {int, float, bool, type(None)}  # quicker to recognize than a tensor is to rule out
 
@@ -33,39 +33,54 @@ class _Slot(NamedTuple):
 def replayed(function: _F) -> _F:
     """Decorate a function that only allocates, makes views and launches kernels.
 
-    Its arguments are tensors, hashable values, and named tuples of those, and it may use no other tensor.
-    The first is a named tuple whose numbers may change without a new plan: it may only hand those to kernels,
-    as floats or unspecialized `tl.int64`. It returns None, or a named tuple of new, contiguous tensors
-    and None.
+    Its arguments are tensors, hashable values, and named tuples of any of those; it may use no other tensor.
+    The numbers in the first may change without a new plan: it may only hand those to kernels, as floats or
+    unspecialized `tl.int64`. Its result is built likewise, from its arguments and new, contiguous tensors.
     """
-    plans: dict[tuple[Any, ...], _Plan] = {}
+    plans: dict[tuple[Any, ...], _Plan | None] = {}
 
     @wraps(function)
     def call(varying: Any, *fixed: Any) -> Any:
         key: list[Any] = []
         values: list[Any] = []
-        for argument in (varying, *fixed):
-            for x in argument if hasattr(argument, "_make") else (argument,):
-                if type(x) not in _PLAIN and isinstance(x, Tensor):
-                    tensor, address = x, x.data_ptr()
-                    key += x.dtype, x.shape, x.stride(), address & 15
-                    values.append(address)
-                elif argument is varying:
-                    key.append(type(x))
-                    values.append(x)
-                else:
-                    key.append(x)
-        device = tensor.get_device()
+        given: list[Tensor] = []
+        _read(varying if isinstance(varying, tuple) else (varying,), True, key, values, given)
+        _read(fixed, False, key, values, given)
+        device = given[-1].get_device()
         if launch.diverted.get() is not None or not _compiles(device):
             return function(varying, *fixed)
         signature = (device, *key)
         if (plan := plans.get(signature)) is None:
-            if len(plans) >= _KEPT_PLANS:
-                plans.clear()
+            if signature not in plans:  # shapes that never repeat should not pay for plans
+                if len(plans) >= _KEPT_PLANS:
+                    plans.clear()
+                plans[signature] = None
+                with torch.cuda.device(device):
+                    return function(varying, *fixed)
             plan = plans[signature] = _Plan(function, varying, fixed)
-        return plan.run(values, tensor, device)
+        return plan.run(values, given, device)
 
     return cast(_F, call)
+
+
+def _read(items: Any, varying: bool, key: list[Any], values: list[Any], given: list[Tensor]) -> None:
+    for x in items:
+        if type(x) not in _PLAIN:
+            if isinstance(x, Tensor):
+                address = x.data_ptr()
+                key += x.dtype, x.shape, x.stride(), address & 15
+                values.append(address)
+                given.append(x)
+                continue
+            if hasattr(x, "_make"):
+                key.append(type(x))
+                _read(x, varying, key, values, given)
+                continue
+        if varying:
+            key.append(type(x))
+            values.append(x)
+        else:
+            key.append(x)
 
 
 def _compiles(device: int) -> bool:
@@ -81,16 +96,18 @@ class _Plan:
 
     def __init__(self, function: Callable[..., Any], varying: Any, fixed: tuple[Any, ...]) -> None:
         values: list[Any] = []
-        arguments = [_stand_in(x, x is varying, values) for x in (varying, *fixed)]
+        arguments = [_stand_in(varying, True, values), *(_stand_in(x, False, values) for x in fixed)]
         launches: list[tuple[Any, ...]] = []
         with launch.diverting(lambda *launched: launches.append(launched)):
             result = function(*arguments)
-        self.result = None if result is None else result._make
-        self.outputs = [None if x is None else (tuple(x.shape), x.dtype) for x in result or ()]
-        values += [x for x in result or () if x is not None]
+        tensors = [x for x in values if x is not None]
+        given = len(tensors)
+        self.result = _builder(result, tensors)
+        self.outputs = [(tuple(x.shape), x.dtype) for x in tensors[given:]]
+        values += tensors[given:]
         # Each storage's place in the table, and how far past that address it begins.
         homes = {x.untyped_storage(): (place, -_offset(x)) for place, x in enumerate(values) if x is not None}
-        used = [getattr(x, "base", x) for _, _, given, _ in launches for x in given]
+        used = [getattr(x, "base", x) for _, _, passed, _ in launches for x in passed]
         used = [x for x in used if isinstance(x, Tensor)]
         scratch = dict.fromkeys(x.untyped_storage() for x in used if x.untyped_storage() not in homes)
         *starts, self.scratch_bytes = 0, *accumulate(round_up(x.nbytes(), _ALIGNMENT) for x in scratch)
@@ -122,21 +139,21 @@ class _Plan:
             return constant(x)
 
         self.launches = []
-        for kernel, grid, given, keywords in launches:
-            examples = tuple(x.example if isinstance(x, _Slot) else x for x in given)
+        for kernel, grid, passed, keywords in launches:
+            examples = tuple(x.example if isinstance(x, _Slot) else x for x in passed)
             run, before, after, _ = kernel.build(grid, examples, keywords)
-            picked = *map(constant, grid), stream, *map(constant, before), *map(place_of, given)
+            picked = *map(constant, grid), stream, *map(constant, before), *map(place_of, passed)
             self.launches.append((run, itemgetter(*picked, *map(constant, after))))
         self.constants.reverse()
 
-    def run(self, table: list[Any], like: Tensor, device: int) -> Any:
+    def run(self, table: list[Any], given: list[Tensor], device: int) -> Any:
         if device >= 0 and device != torch.cuda.current_device():
             with torch.cuda.device(device):
-                return self.run(table, like, device)
-        new = like.new_empty
-        outputs = [output and new(size=output[0], dtype=output[1]) for output in self.outputs]
+                return self.run(table, given, device)
+        new = given[-1].new_empty
+        outputs = [new(size=shape, dtype=dtype) for shape, dtype in self.outputs]
         scratch = new(self.scratch_bytes, dtype=torch.uint8)
-        table += [x.data_ptr() for x in outputs if x is not None]
+        table += [x.data_ptr() for x in outputs]
         table += scratch.data_ptr(), launch.stream_getter()(device)
         table += [table[place] + offset for place, offset in self.offsets]
         for place, kind, fields in self.descriptors:
@@ -146,7 +163,7 @@ class _Plan:
         table += self.constants
         for run, picked in self.launches:
             run(*picked(table))
-        return self.result and self.result(outputs)
+        return self.result(given + outputs)
 
 
 def _stand_in(argument: Any, varying: bool, values: list[Tensor | None]) -> Any:
@@ -161,6 +178,19 @@ def _stand_in(argument: Any, varying: bool, values: list[Tensor | None]) -> Any:
         return argument
     values.append(None)
     return _Slot(len(values) - 1, argument)
+
+
+def _builder(result: Any, tensors: list[Tensor]) -> Callable[[list[Tensor]], Any]:
+    """Makes the like of `result` from another call's `tensors`, to which this adds the new ones."""
+    if hasattr(result, "_make"):
+        make, parts = result._make, [_builder(x, tensors) for x in result]
+        return lambda own: make([part(own) for part in parts])
+    if not isinstance(result, Tensor):
+        return lambda _: result
+    if not any(x is result for x in tensors):
+        assert result._base is None, "a replayed function returned a view"
+        tensors.append(result)
+    return itemgetter(next(place for place, x in enumerate(tensors) if x is result))
 
 
 def _offset(x: Tensor) -> int:

@@ -45,7 +45,7 @@ def in_engine(device: torch.device, run: Callable[..., T], *arguments: Any) -> T
 
 def is_small(labels: Tensor, vocab: int, dim: int) -> bool:
     """Too small for the screen, for dropping ignored tokens, and for more than one block."""
-    logits = labels.shape[0] * vocab
+    logits = labels.shape[0] * max(vocab, 256)
     return labels.is_cuda and 0 < logits <= 2**28 and logits * dim < _WORTH_A_SYNC
 
 
@@ -116,7 +116,7 @@ def _screened(job: Job, forced: bool) -> tuple[Job, tuple[Tensor, Backward] | No
     if not labels_known:
         check_labels(job.tokens.labels, job.tokens.ignore_index, job.head.vocab)
     if counted < job.count:
-        job = job._replace(active=begun.found.tokens[:counted])
+        job = job._replace(active=begun.opening.found.tokens[:counted])
     if counted == 0 or not (density >= 0 if forced else _screen_pays(job, density)):
         return job, None
     announce("screened")

@@ -8,7 +8,7 @@ from torch import Tensor
 from logitless.head import checked_head
 from logitless.loss import operation, sharded
 from logitless.loss.arguments import checked_options, cooled, labelled_operands
-from logitless.loss.objective import Statistics
+from logitless.loss.objective import RESULT_COLUMNS
 from logitless.loss.reference import LogProbs
 
 _LARGEST_VOCAB = 2**24  # ids pass through float32
@@ -54,7 +54,7 @@ def linear_log_probs(
         nll, lse, entropies, _, argmax, _ = operation.run(operands, options)
     else:
         stats = sharded.statistics(shard, operands, options)
-        nll, lse, entropies, _, argmax, _ = (stats[:, column].contiguous() for column in Statistics.COLUMNS)
+        nll, lse, entropies, _, argmax, _ = (stats[:, column].contiguous() for column in RESULT_COLUMNS)
     argmax = torch.where(operands.labels == ignore_index, -1, argmax.long())
     restore = layout.restore
     return LogProbs(restore(0 - nll), restore(entropies) if entropy else None, restore(lse), restore(argmax))

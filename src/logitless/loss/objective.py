@@ -12,24 +12,26 @@ from logitless.loss.job import ARGMAX, COUNTED, ENTROPY, LOGIT_SUM, LSE, NLL, TO
 
 # The results, and how their gradients become the one that `upstream` takes.
 Results = tuple[list[Tensor], Callable[[list[Any]], Any]]
+RESULT_COLUMNS = (NLL, LSE, ENTROPY, LOGIT_SUM, ARGMAX, TOP_LOGIT)  # the first four as in `Upstream`
 
 
-class Statistics:
+class Statistics(NamedTuple):
     """The statistics themselves."""
 
-    COLUMNS = (NLL, LSE, ENTROPY, LOGIT_SUM, ARGMAX, TOP_LOGIT)  # the first four as in `Upstream`
-    scalar = False
+    entry_weights: Tensor | None
+    entropy: bool
 
-    def __init__(self, entry_weights: Tensor | None, entropy: bool) -> None:
-        self.entry_weights, self._entropy = entry_weights, entropy
+    @property
+    def scalar(self) -> bool:
+        return False
 
     def results(self, stats: Tensor, labels: Tensor) -> Results:
         return [
-            stats[:, column].clone(memory_format=torch.contiguous_format) for column in self.COLUMNS
+            stats[:, column].clone(memory_format=torch.contiguous_format) for column in RESULT_COLUMNS
         ], list
 
     def upstream(self, stats: Tensor, labels: Tensor, grad: list[Tensor | None]) -> Upstream:
-        computed = (True, self._entropy, self.entry_weights is not None)
+        computed = (True, self.entropy, self.entry_weights is not None)
         others = (
             x.contiguous() if x is not None and used else None
             for x, used in zip(grad[1:4], computed, strict=True)

@@ -10,7 +10,7 @@ from torch import Tensor
 from logitless.head import Head
 from logitless.loss import dispatch, ticket
 from logitless.loss.job import NO_SECOND_DERIVATIVE, Asked, Backward, Job, Needs, Tokens
-from logitless.loss.objective import CrossEntropy, Statistics
+from logitless.loss.objective import RESULT_COLUMNS, CrossEntropy, Statistics
 from logitless.loss.record import announce
 from logitless.loss.selftest import Variant, obstacle
 
@@ -39,7 +39,7 @@ class Options(NamedTuple):
     reduction: str = "none"
     label_smoothing: float = 0.0
     z_loss: float = 0.0
-    statistics: bool = False  # return `Statistics.COLUMNS` in place of a loss
+    statistics: bool = False  # return `RESULT_COLUMNS` in place of a loss
     entropy: bool = False
     argmax: bool = False
     beta: float = 0.0
@@ -57,7 +57,7 @@ def run(operands: Operands, options: Options) -> tuple[Tensor, ...]:
         from logitless.loss.small import SmallLoss
 
         announce("dense")
-        return (SmallLoss.apply(*operands[:3], operands.labels, options, any(needs)),)
+        return (SmallLoss.apply(*operands[:3], operands.labels, options, Needs(*needs)),)
     return _Loss.apply(needs, options, *operands)
 
 
@@ -74,7 +74,7 @@ def _small(operands: Operands, options: Options, trains_head: bool) -> bool:
         return False
     bias_dtype, capped = None if bias is None else bias.dtype, options.softcap is not None
     return (
-        obstacle("dense", Variant(labels.device, weight.dtype, bias_dtype, capped, False, trains_head))
+        obstacle("small", Variant(labels.device, weight.dtype, bias_dtype, capped, False, trains_head))
         is None
     )
 
@@ -155,7 +155,7 @@ _backward_op = _opaque(
 def _(needs: list[bool], *arguments: Any) -> list[Tensor]:
     hidden, options = arguments[0], Options(*arguments[_OPERANDS:])
     shape = hidden.shape[:1] if options.reduction == "none" else ()
-    results = len(Statistics.COLUMNS) if options.statistics else 1
+    results = len(RESULT_COLUMNS) if options.statistics else 1
     return [
         ticket.blank(hidden.device),
         *(hidden.new_empty(shape, dtype=torch.float32) for _ in range(results)),

@@ -56,6 +56,8 @@ def triton_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
 
 
 def checks(device: torch.device) -> Iterator[Check]:
+    for dtype in DTYPES[:2]:
+        yield "linear_cross_entropy", "small", dtype, "-", partial(self_test, "small", Variant(device, dtype))
     for path, dtypes in (("portable", DTYPES), ("dense", DTYPES[:2]), ("screened", DTYPES[:1])):
         general = path != "screened"
         for dtype in dtypes:
@@ -89,12 +91,14 @@ def _blocks(engine: str, divergence: bool) -> Blocks:
 
 
 def self_test(engine: str, variant: Variant) -> dict[str, Comparison]:
-    """Compare the "portable", "dense" or "screened" engine with the reference, on ragged sizes."""
+    """Compare the "portable", "dense", "small" or "screened" engine with the reference, on ragged sizes."""
     device, on_cpu = variant.device, _job(variant, torch.device("cpu"))
     job = on_cpu if device.type == "cpu" else _job(variant, device)
     weights = torch.randn(
         _TOKENS, generator=torch.Generator("cpu").manual_seed(1), device="cpu", dtype=torch.float32
     )
+    if engine == "small":  # it takes one gradient for all tokens
+        weights = weights[0].expand(_TOKENS)
     truth = _by_reference(on_cpu, torch.float64, weights)
     # Stock's 16-bit error is the same anywhere, and the CPU spares loading its GPU kernels.
     stock = _by_reference(job if variant.dtype == torch.float32 else on_cpu, variant.dtype, weights)
@@ -119,17 +123,12 @@ def self_test(engine: str, variant: Variant) -> dict[str, Comparison]:
                 comparisons[route + "argmax"] = compare(
                     chosen.float(), best, best, limit=1e-3 if engine != "portable" else 1e-2
                 )
-        if engine != "screened":
+        if engine in ("portable", "dense"):
             source, tripled = truth["hidden gradient"], torch.empty_like(job.tokens.hidden)
             _blocks(engine, False).rescale(source.float().to(device), stats.new_tensor(3), tripled)
             comparisons["rescaled gradient"] = compare(
                 tripled.cpu(), (source * 3).to(variant.dtype), source * 3
             )
-        if engine == "dense":
-            from logitless.loss.token_kernels import total
-
-            mean = stats[job.active, NLL].cpu().double().mean()
-            comparisons["mean loss"] = compare(total(stats, True)[0].cpu(), mean.float(), mean, limit=1e-5)
     return comparisons
 
 
@@ -177,6 +176,8 @@ def _outcomes(engine: str, job: Job, upstream: list[Tensor | None]) -> dict[str,
 
         begun = rehearsed(partial(begin, job), job.device)
         routes = {"": partial(forward, job, begun, room=2**19, forced=True)}
+    elif engine == "small":
+        routes = {"": partial(_small, job)}
     else:
         blocks = _blocks(engine, job.head.teacher is not None)
         tight = job._replace(workspace=2**19 if engine == "dense" else 2**20)
@@ -190,6 +191,19 @@ def _outcomes(engine: str, job: Job, upstream: list[Tensor | None]) -> dict[str,
         return {name: (stats, backward(job, upstream)) for name, (stats, backward) in passes.items()}
 
     return run() if engine == "portable" else rehearsed(run, job.device)
+
+
+def _small(job: Job) -> tuple[Tensor, Callable[[Job, Any], Gradients]]:
+    """The mean, made to look like a table of statistics and a sum."""
+    from logitless.loss import small
+
+    kept = small.forward(None, job.head, job.tokens, True, True)
+    assert kept.loss is not None
+    stats = kept.stats.clone()
+    stats[:, NLL] *= kept.loss * job.count / stats[:, NLL].sum()
+    return stats, lambda job, grads: small.backward(
+        job.head, job.tokens, kept, grads[0][0] * job.count, job.needs
+    )
 
 
 def _job(variant: Variant, device: torch.device) -> Job:

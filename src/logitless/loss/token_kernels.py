@@ -145,27 +145,6 @@ def summarize(head: Head, tokens: Tokens, partials: Partials, parts: range) -> T
     return stats
 
 
-@kernel("tokens", "averaged")
-def _total(
-    stats: tl.tensor, tokens: tl.tensor, averaged: tl.tensor, loss: tl.tensor, divisor: tl.tensor
-) -> None:
-    losses, counted = tl.zeros((_STRIDE,), tl.float32), tl.zeros((_STRIDE,), tl.float32)
-    for start in range(0, tokens, _STRIDE):
-        t = start + tl.arange(0, _STRIDE)
-        losses += tl.load(stats + t * STAT_COLUMNS + NLL, t < tokens, 0.0)
-        counted += tl.load(stats + t * STAT_COLUMNS + COUNTED, t < tokens, 0.0)
-    count = tl.maximum(tl.sum(counted) * averaged, 1.0)
-    tl.store(loss, tl.div_rn(tl.sum(losses), count))
-    tl.store(divisor, count)
-
-
-def total(stats: Tensor, averaged: bool) -> tuple[Tensor, Tensor]:
-    """The sum or mean of the losses, and what the sum was divided by."""
-    loss, divisor = stats.new_empty(()), stats.new_empty(())
-    _total[(1,)](stats, stats.shape[0], int(averaged), loss, divisor)
-    return loss, divisor
-
-
 def low_rank(head: Head, tokens: Tokens) -> tuple[Tensor | None, Tensor | None, int]:
     return tokens.features, head.up, 0 if head.up is None else head.up.shape[1]
 

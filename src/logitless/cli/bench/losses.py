@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Callable
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -70,6 +71,8 @@ def _bench(args: argparse.Namespace) -> int:
     options = {name: getattr(args, name) for name in args.options}
     gradients = 0 if args.no_grad else 1 if args.frozen else 2
     state = ("forward alone", "frozen", "trained")[gradients]
+    if args.chart:
+        import_module("matplotlib")  # before the measuring, if it is missing
     if not args.json:
         print_environment(device)
     results, cases = [], {}

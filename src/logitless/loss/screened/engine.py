@@ -1,19 +1,22 @@
 """The screened forward pass. It waits only for the probe: a failed audit is repaired on the device."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from logitless.kernels.launch import fetch
+from logitless.kernels.replay import replayed
 from logitless.kernels.tiles import ROWS, ceil_div
 from logitless.loss.job import Gradients, Job
 from logitless.loss.screened import tail
 from logitless.loss.screened.exact import listed_lse
-from logitless.loss.screened.gradients import Declined, Saved, gradients
-from logitless.loss.screened.lists import Candidates, Draw, Threshold
-from logitless.loss.screened.probe import Probe, Verdict, probe
-from logitless.loss.screened.screen import screen, table_bytes
+from logitless.loss.screened.gains import Saved
+from logitless.loss.screened.gradients import Declined, gradients
+from logitless.loss.screened.lists import Candidates, Threshold, choose, write
+from logitless.loss.screened.probe import Look, Probe, Verdict, arrange, look, verdict
+from logitless.loss.screened.screen import Screened, screen, table_bytes
 from logitless.loss.token_kernels import Partials, summarize
 
 # An entry is left to its int8 logits while its probabilities over a tile have a norm below this, where
@@ -52,47 +55,93 @@ def _room_before_gradients(job: Job, room: int) -> int:
     return max(room, min(room + gradient_bytes * job.objective.scalar, _DEFAULT_WORKSPACE // 2))
 
 
-class Begun(NamedTuple):
+class _Opening(NamedTuple):
     found: Probe
-    verdict: Callable[[], Verdict]
     # By column: the sampled pieces, the hot pieces, the shares of the large cold entries, the tail.
     partials: Partials
+    stands_for: Tensor
+
+
+class Begun(NamedTuple):
+    opening: _Opening
+    verdict: Callable[[], Verdict]  # waits for the device
 
 
 def begin(job: Job) -> Begun:
     """Probe, and give the device what every token needs, to work on while the host weighs the verdict."""
-    found, verdict = probe(job)
-    positions, edges, stands_for = tail.first_pass(found.hot, found.entries.shape[0], job.device)
-    total, pieces = job.tokens.labels.shape[0], positions.shape[0] // ROWS
-    partials = Partials.like(stands_for.new_empty(total, pieces + _LIST_SHARES + 1), job.asked)
-    first = found.entries.index_select(0, positions)
-    listed_lse(job, found.tokens, ceil_div(total, ROWS), partials, range(pieces), first, edges, shared=True)
-    return Begun(found, verdict, partials)
+    job, vocab = job._replace(active=None), job.head.vocab
+    first_look = look(None, job)
+    fetched, order = fetch(first_look.report), first_look.keys.argsort(stable=True)
+    opening = _open(None, job, first_look, order, tail.first_pass(vocab, job.device))
+    return Begun(opening, cache(lambda: verdict(fetched(), vocab)))
+
+
+@replayed
+def _open(_: None, job: Job, first_look: Look, order: Tensor, first: tail.FirstPass) -> _Opening:
+    found, entries = arrange(job, first_look, order, first.positions)
+    pieces = entries.shape[0] // ROWS
+    partials = Partials.like(found.frames.new_empty(job.count, pieces + _LIST_SHARES + 1), job.asked)
+    listed_lse(
+        job,
+        found.tokens,
+        ceil_div(job.count, ROWS),
+        partials,
+        range(pieces),
+        entries,
+        first.edges,
+        shared=True,
+    )
+    return _Opening(found, partials, first.stands_for)
 
 
 def forward(
     job: Job, begun: Begun, room: int, forced: bool
 ) -> tuple[Tensor, Callable[[Job, Any], Gradients | Declined]]:
     """The statistics, and a backward pass that may decline."""
-    found, verdict, partials = begun.found, begun.verdict(), begun.partials
-    head, tokens, entries, hot = job.head, found.tokens, found.entries, found.hot
-    tiles, pieces = ceil_div(verdict.counted, ROWS), entries.shape[0] // ROWS
-    sampled, first_share = tail.STRATA.value, tail.STRATA.value + hot // ROWS
-    exact = partial(listed_lse, job, tokens, tiles, partials)
-    hot_stats = summarize(head, job.tokens, partials, range(sampled, first_share))
+    counted, _, miss, _ = begun.verdict()
+    job, tiles = job._replace(active=None), ceil_div(counted, ROWS)
     # A nearly converged batch is all tail, so what is faint follows the size of its gradient.
-    faint = (_FAINT if job.objective.scalar else _PER_TOKEN_FAINT) * verdict.miss
-    references, bars = tail.reference(job, found, tiles, hot_stats, partials.lse, faint)
-    seen = screen(job, found, references, bars, _room_before_gradients(job, room))
-    large = Draw(Candidates(seen.by_entry, entries, seen.entry_facts, bars), Threshold(hot))
-    per_token = tail.close(job, found, seen, hot_stats, references, bars, partials)
+    faint = (_FAINT if job.objective.scalar else _PER_TOKEN_FAINT) * miss
+    scanned = _scan(faint, job, begun.opening, tiles, _room_before_gradients(job, room))
+    saved = _finish(None, job, begun.opening, scanned, room)
+    return saved.stats, partial(gradients, saved, room, forced)
 
-    capacity = min(tiles * pieces, room // (4 * ROWS + 4))
-    rows, _, _, edges = large.write(capacity)
-    shares = range(first_share, first_share + _LIST_SHARES)
+
+class _Scanned(NamedTuple):
+    hot_stats: Tensor
+    references: Tensor
+    bars: Tensor
+    seen: Screened
+
+
+def _hot_columns(found: Probe) -> range:
+    return range(tail.STRATA.value, tail.STRATA.value + found.hot // ROWS)
+
+
+@replayed
+def _scan(faint: float, job: Job, opening: _Opening, tiles: int, room: int) -> _Scanned:
+    found, partials, stands_for = opening
+    hot_stats = summarize(job.head, job.tokens, partials, _hot_columns(found))
+    references, bars = tail.reference(job, found, tiles, hot_stats, partials.lse, stands_for, faint)
+    return _Scanned(hot_stats, references, bars, screen(job, found, references, bars, room))
+
+
+@replayed
+def _finish(_: None, job: Job, opening: _Opening, scanned: _Scanned, room: int) -> Saved:
+    (found, partials, _), (hot_stats, references, bars, seen) = opening, scanned
+    tiles, hot, extremes = bars.shape[0], _hot_columns(found), tail.extremes_of(seen)
+    candidates = Candidates(seen.by_entry, found.entries, seen.entry_facts, bars)
+    large = choose(candidates, Threshold(found.hot))
+    tail_errors, label_sizes = tail.close(job, found, seen, extremes, hot_stats, references, bars, partials)
+
+    capacity = min(seen.by_entry.numel() // ROWS, room // (4 * ROWS + 4))
+    rows, _, _, edges = write(candidates, large, capacity, range(tiles), boosted=False)
+    exact, shares = (
+        partial(listed_lse, job, found.tokens, tiles, partials),
+        range(hot.stop, hot.stop + _LIST_SHARES),
+    )
     exact(shares, rows, edges)
-    repair = tail.audit(job, found, seen, partials, edges, capacity)
-    exact(range(first_share, shares.stop + 1), entries, repair, shared=True)
-    stats = summarize(head, job.tokens, partials, range(sampled, shares.stop + 1))
-    saved = Saved(stats, found, seen, (seen.token_facts, references, *per_token), repair, room, forced)
-    return stats, partial(gradients, saved)
+    repair = tail.audit(job, found, extremes, partials, edges, capacity)
+    exact(range(shares.start, shares.stop + 1), found.entries, repair, shared=True)
+    stats = summarize(job.head, job.tokens, partials, range(hot.start, shares.stop + 1))
+    return Saved(stats, found, seen, references, tail_errors, label_sizes, repair)

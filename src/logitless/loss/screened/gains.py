@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -12,9 +11,23 @@ from logitless.kernels.product import ROWS, through_cap
 from logitless.kernels.quantize import SIZE
 from logitless.loss.job import Job, Upstream
 from logitless.loss.screened.ledger import SMALLEST_SIZE, Ledger, open_ledger
+from logitless.loss.screened.probe import Probe
+from logitless.loss.screened.screen import Screened
 from logitless.loss.token_kernels import ENTROPY, LABEL_LOGIT, MISS, STAT_COLUMNS, token_upstream, unpacked
 
 _TILES = tl.constexpr(16)
+
+
+class Saved(NamedTuple):
+    """What forward leaves for backward."""
+
+    stats: Tensor
+    found: Probe
+    seen: Screened
+    references: Tensor
+    tail_errors: Tensor
+    label_sizes: Tensor
+    repair: Tensor
 
 
 class Gains(NamedTuple):
@@ -128,21 +141,14 @@ def _weigh(
     )
 
 
-def weigh(
-    job: Job,
-    tokens: Tensor,
-    stats: Tensor,
-    upstream: Upstream,
-    per_token: tuple[Tensor, ...],
-    repair: Tensor,
-    blocks: int,
-) -> Gains:
-    """`per_token` is the tokens' facts, references, tail errors and label sizes."""
-    slots, empty = per_token[1].shape[0], stats.new_empty
-    seed = torch.empty(1, dtype=torch.int32, device=job.device)
-    gains = Gains(empty(slots // ROWS.value), empty(slots), empty(blocks), seed, Ledger(job))
+def weigh(job: Job, saved: Saved, upstream: Upstream) -> Gains:
+    stats, found, seen, *per_token = saved
+    slots, blocks, empty = saved.references.shape[0], found.entries.shape[0] // ROWS.value, stats.new_empty
+    gains = Gains(
+        empty(slots // ROWS.value), empty(slots), empty(blocks), found.tokens.new_empty(1), Ledger.like(stats)
+    )
     _weigh[(1,)](
-        *(tokens, slots, stats, *unpacked(upstream), *per_token, repair),
+        *(found.tokens, slots, stats, *unpacked(upstream), seen.token_facts, *per_token),
         *(SMALLEST_SIZE * job.needs.bias, job.head.softcap, blocks, *gains[:-1], gains.ledger.table),
         num_warps=16,
     )

@@ -9,13 +9,12 @@ from torch import Tensor
 
 from logitless.kernels.launch import fetch
 from logitless.kernels.quantize import SIZE
+from logitless.kernels.replay import replayed
 from logitless.kernels.tiles import ROWS, round_up
-from logitless.loss.job import Gradients, Job
-from logitless.loss.screened.gains import Gains, weigh
-from logitless.loss.screened.ledger import HEAD, HIDDEN, Reading
-from logitless.loss.screened.lists import LIST_PIECE_BYTES, Budget, Candidates, Draw
-from logitless.loss.screened.probe import Probe
-from logitless.loss.screened.screen import Screened
+from logitless.loss.job import Gradients, Job, Upstream
+from logitless.loss.screened.gains import Gains, Saved, weigh
+from logitless.loss.screened.ledger import ENERGY, HEAD, HIDDEN, SHARED, VARIANCE, Reading, readings_of
+from logitless.loss.screened.lists import LIST_PIECE_BYTES, Budget, Candidates, Chosen, Lists, choose, write
 from logitless.loss.screened.sums import PIECE_BYTES, Batch, ListedSums
 
 # Relative errors from drawing. Rounding to bfloat16 adds 0.25% in quadrature. The hidden gradient's
@@ -31,41 +30,34 @@ _DENSEST = 0.6
 _TELLING_SHARE = {HIDDEN.value: 0.8, HEAD.value: 0.05}
 
 
-class Saved(NamedTuple):
-    """What forward leaves for backward."""
-
-    stats: Tensor
-    found: Probe
-    seen: Screened
-    per_token: tuple[Tensor, ...]  # as `weigh` takes them
-    repair: Tensor
-    room: int
-    forced: bool
-
-
 class Declined(NamedTuple):
     stats: Tensor | None  # forward's, if they are accurate enough for the dense engine's backward
 
 
-def gradients(saved: Saved, job: Job, grad: Any) -> Gradients | Declined:
+class _Side(NamedTuple):
+    """One gradient's draws."""
+
+    chosen: Chosen
+    lists: Lists
+
+
+class _Drawn(NamedTuple):
+    hidden: _Side | None
+    head: _Side | None
+    sums: ListedSums
+
+
+def gradients(saved: Saved, room: int, forced: bool, job: Job, grad: Any) -> Gradients | Declined:
     """The gradients, unless drawing cannot hold its error or would be slower than not."""
-    head, needs, found = job.head, job.needs, saved.found
+    head, needs = job.head, job.needs
     upstream = job.objective.upstream(saved.stats, job.tokens.labels, grad)
-    gains = weigh(
-        job,
-        found.tokens,
-        saved.stats,
-        upstream,
-        saved.per_token,
-        saved.repair,
-        found.entries.shape[0] // ROWS,
-    )
     out = Gradients(
         job.per_token(head.dim, head.weight.dtype) if needs.hidden else None,
         torch.empty_like(head.weight) if needs.weight else None,
         saved.stats.new_empty(head.vocab) if needs.bias else None,
     )
-    sums = ListedSums(job, saved.stats, upstream, found, gains.ledger.unit, out)
+    job = job._replace(active=None)
+    gains = weigh(job, saved, upstream)
 
     # For each gradient still to make, the variance to aim for as a share of its expected energy.
     shares = {
@@ -74,7 +66,7 @@ def gradients(saved: Saved, job: Job, grad: Any) -> Gradients | Declined:
         if need
     }
     for _ in range(2):
-        readings = _attempt(saved, gains, sums, shares)
+        readings = _attempt(job, saved, upstream, gains, shares, room, forced, out)
         if readings is None:
             break
         failed = {side: readings[side] for side in shares if not readings[side].within(_LIMIT)}
@@ -87,75 +79,106 @@ def gradients(saved: Saved, job: Job, grad: Any) -> Gradients | Declined:
             side: _AIM[side] ** 2 * reading.energy / reading.expected_energy
             for side, reading in failed.items()
         }
-    readings = gains.ledger.read(gains.ledger.table.tolist())
+    readings = readings_of(gains.ledger.table.tolist(), needs)
     return Declined(saved.stats if all(readings[side].inherits_within(_LIMIT) for side in shares) else None)
 
 
-def _attempt(saved: Saved, gains: Gains, sums: ListedSums, shares: dict[int, float]) -> list[Reading] | None:
+def _attempt(
+    job: Job,
+    saved: Saved,
+    upstream: Upstream,
+    gains: Gains,
+    shares: dict[int, float],
+    room: int,
+    forced: bool,
+    out: Gradients,
+) -> list[Reading] | None:
     """Fill the gradients in `shares` and read the ledger, unless their lists are too long.
 
     The host waits twice, and both times the device has products to work on meanwhile.
     """
-    ledger, first, last = gains.ledger, min(shares), max(shares)
-    draws = {side: _draw(sums.job, saved, gains, side, share) for side, share in shares.items()}
-    guess = saved.room // 16 // LIST_PIECE_BYTES + 1
-    lists = {side: draw.write(min(draw.most_pieces, guess)) for side, draw in draws.items()}
-    for side, draw in draws.items():
-        ledger.enter_variance(side, draw.variances)
-    fetched = {side: fetch(written.edges) for side, written in lists.items()}
+    ledger, first, last, all_pieces = (
+        gains.ledger,
+        min(shares),
+        max(shares),
+        saved.seen.by_entry.numel() // ROWS,
+    )
+    guess = min(all_pieces, room // 16 // LIST_PIECE_BYTES + 1)  # the pieces that are written at once
+    most = min(guess, (room - len(shares) * guess * LIST_PIECE_BYTES) // (PIECE_BYTES + LIST_PIECE_BYTES))
+    *sides, sums = _draw(None, job, saved, upstream, gains, *map(shares.get, _AIM), guess, most)
+    chosen, lists = ({side: sides[side][part] for side in shares} for part in range(2))
+    fetched = {side: fetch(lists[side].edges) for side in shares}
     # Once these lists' energy proves the bound, the host may go on while the device sums the others.
-    pauses = {side: len(draw.lengths) for side, draw in draws.items()}
-    if not sums.job.needs.bias:
+    pauses = {side: len(chosen[side].lengths) for side in shares}
+    if not job.needs.bias:
         pauses[last] = math.ceil(pauses[last] * _TELLING_SHARE[last])
-
-    most = (saved.room - len(shares) * guess * LIST_PIECE_BYTES) // (PIECE_BYTES + LIST_PIECE_BYTES)
-    most = min(most, guess, draws[first].most_pieces)
-    sums.reserve(most)
     # The first batch starts before its size is known.
     sums.weigh(first == HIDDEN.value, lists[first], Batch(range(pauses[first]), range(most)))
 
     edges = {side: wait() for side, wait in fetched.items()}
-    pieces = sum(edges[side][-1] for side in shares)
-    too_dense = pieces > _DENSEST * sum(draw.most_pieces for draw in draws.values())
+    too_dense = sum(edges[side][-1] for side in shares) > _DENSEST * all_pieces * len(shares)
     batches = {side: _batches(edges[side], most, pauses[side]) for side in shares}
-    if (too_dense and not saved.forced) or not all(batches.values()):
+    if (too_dense and not forced) or not all(batches.values()):
         return None
 
-    early = None
-    for side, draw in draws.items():
+    early, unit = None, ledger.row(SHARED.value)
+    for side in shares:
+        lengths = chosen[side].lengths
         for batch in batches[side]:
+            own = lists[side]
             if batch.pieces.stop > guess:
                 batch = Batch(batch.lists, range(len(batch.pieces)))
-                del lists[side]  # freed first
-                lists[side] = draw.write(len(batch.pieces), batch.lists)
+                own = write(_candidates(saved, gains, side), chosen[side], len(batch.pieces), batch.lists)
             if batch is not batches[first][0]:
-                sums.weigh(side == HIDDEN.value, lists[side], batch)
-            energies = sums.combine(side == HIDDEN.value, lists[side], draw.lengths, batch)
-            if batch.lists.stop in (pauses[side], len(draw.lengths)):
-                ledger.enter_energy(side, energies, sums.out.bias)
+                sums.weigh(side == HIDDEN.value, own, batch)
+            terms = sums.combine(side == HIDDEN.value, own, lengths, batch, unit, out)
+            if batch.lists.stop in (pauses[side], len(lengths)):
+                ledger.enter(side, ENERGY, sums.energies, terms)
+                if side == HEAD.value and out.bias is not None:
+                    ledger.enter_bias(out.bias, job.head.scale)
             if (side, batch.lists.stop) == (last, pauses[last]):
                 early = fetch(ledger.table)
     assert early is not None
-    readings = ledger.read(early())
-    return (
-        readings
-        if all(readings[side].within(_LIMIT) for side in shares)
-        else ledger.read(ledger.table.tolist())
-    )
+    readings = readings_of(early(), job.needs)
+    proven = all(readings[side].within(_LIMIT) for side in shares)
+    return readings if proven else readings_of(ledger.table.tolist(), job.needs)
 
 
-def _draw(job: Job, saved: Saved, gains: Gains, side: int, share: float) -> Draw:
+def _candidates(saved: Saved, gains: Gains, side: int) -> Candidates:
     found, seen = saved.found, saved.seen
     if side == HIDDEN.value:
-        candidates = Candidates(seen.by_entry, found.entries, seen.entry_facts[SIZE.value], gains.of_tiles)
-        fewest = 0.0
-    else:
-        assert seen.by_token is not None
-        candidates = Candidates(seen.by_token, found.tokens, gains.of_tokens, gains.of_blocks)
-        # A piece costs the same however full, so aim just low enough that few lists spill into another.
-        slots = round_up(math.ceil(job.count * FEWEST_TOKENS), ROWS)
-        fewest = slots - 2 * slots**0.5
-    return Draw(candidates, Budget(gains.ledger.expected_energy(side), share, fewest, gains.seed))
+        return Candidates(seen.by_entry, found.entries, seen.entry_facts[SIZE.value], gains.of_tiles)
+    assert seen.by_token is not None
+    return Candidates(seen.by_token, found.tokens, gains.of_tokens, gains.of_blocks)
+
+
+@replayed
+def _draw(
+    _: None,
+    job: Job,
+    saved: Saved,
+    upstream: Upstream,
+    gains: Gains,
+    hidden_share: float | None,
+    head_share: float | None,
+    guess: int,
+    most: int,
+) -> _Drawn:
+    def drawn(side: int, share: float | None, fewest: float) -> _Side | None:
+        if share is None:
+            return None
+        candidates = _candidates(saved, gains, side)
+        chosen = choose(candidates, Budget(gains.ledger.row(side), share, fewest, gains.seed))
+        gains.ledger.enter(side, VARIANCE, chosen.variances, chosen.variances.numel())
+        return _Side(chosen, write(candidates, chosen, guess, range(len(chosen.lengths))))
+
+    # A piece costs the same however full, so aim just low enough that few lists spill into another.
+    slots = round_up(math.ceil(len(saved.references) * FEWEST_TOKENS), ROWS)
+    return _Drawn(
+        drawn(HIDDEN.value, hidden_share, 0.0),
+        drawn(HEAD.value, head_share, slots - 2 * slots**0.5),
+        ListedSums.with_room(job, saved.stats, upstream, saved.found, most),
+    )
 
 
 def _batches(edges: list[int], most: int, pause: int) -> list[Batch]:

@@ -6,20 +6,20 @@ Both are in units of the largest upstream gradient, which keeps their squares wi
 import math
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from logitless.loss.job import Job
+from logitless.kernels.launch import kernel
+from logitless.loss.job import Needs
 
 # The bias's gradient takes as much from a small hidden state as from a large one, so where it is trained
 # no token's size counts for less than this share of the typical.
 SMALLEST_SIZE = 0.7
 
-HIDDEN, HEAD, _SHARED = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)  # the table's rows
+HIDDEN, HEAD, SHARED = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)  # the table's rows
 _COLUMNS = tl.constexpr(8)
-_VARIANCE, _ENERGY, _BIAS_ENERGY = 2, 3, 4
+VARIANCE, ENERGY, _BIAS_ENERGY = 2, 3, 4
 
 
 class Reading(NamedTuple):
@@ -51,37 +51,46 @@ def open_ledger(
     tl.store(table + HIDDEN * _COLUMNS + 1, hidden_variance)
     tl.store(table + HEAD * _COLUMNS, head_energy)
     tl.store(table + HEAD * _COLUMNS + 1, head_variance)
-    tl.store(table + _SHARED * _COLUMNS, unit)
-    tl.store(table + _SHARED * _COLUMNS + 1, squared_size)
-    tl.store(table + _SHARED * _COLUMNS + 2, repaired.to(tl.float32))
+    tl.store(table + SHARED * _COLUMNS, unit)
+    tl.store(table + SHARED * _COLUMNS + 1, squared_size)
+    tl.store(table + SHARED * _COLUMNS + 2, repaired.to(tl.float32))
 
 
-class Ledger:
-    def __init__(self, job: Job) -> None:
-        self._needs, self._scale = job.needs, job.head.scale
-        self.table = torch.empty(3, _COLUMNS.value, dtype=torch.float32, device=job.device)
-        *self._rows, self.unit = self.table.unbind()  # each starts with what kernels read of it
+@kernel("count", "slot")
+def _enter(terms: tl.tensor, count: tl.tensor, table: tl.tensor, slot: tl.tensor) -> None:
+    total, k = tl.zeros((4096,), tl.float32), tl.arange(0, 4096)
+    for start in range(0, count, 4096):
+        total += tl.load(terms + start + k, start + k < count, 0.0)
+    tl.store(table + slot, tl.sum(total))
 
-    def expected_energy(self, side: int) -> Tensor:
-        return self._rows[side]
 
-    def enter_variance(self, side: int, terms: Tensor) -> None:
-        torch.sum(terms, (0, 1), out=self._rows[side][_VARIANCE])
+class Ledger(NamedTuple):
+    table: Tensor
 
-    def enter_energy(self, side: int, terms: Tensor, bias_gradient: Tensor | None) -> None:
-        torch.sum(terms, 0, out=self._rows[side][_ENERGY])
-        if side == HEAD.value and bias_gradient is not None:
-            self._rows[side][_BIAS_ENERGY] = (bias_gradient / (self.unit[0] * self._scale)).square_().sum()
+    @staticmethod
+    def like(stats: Tensor) -> "Ledger":
+        return Ledger(stats.new_empty(3, _COLUMNS.value))
 
-    def read(self, table: list[list[float]]) -> list[Reading]:
-        """Each side's reading, from a copy of the table."""
-        *rows, (_, squared_size, repaired, *_) = table
-        if self._needs.bias:
-            row = rows[HEAD.value]
-            of_bias = row[_BIAS_ENERGY] * squared_size * SMALLEST_SIZE**2
-            row[_ENERGY] = min(row[_ENERGY], of_bias) if self._needs.weight else of_bias
-        # After a failed audit the tables of norms prove nothing.
-        return [
-            Reading(row[0], row[1] + row[_VARIANCE], math.nan if repaired else row[_ENERGY], row[1])
-            for row in rows
-        ]
+    def row(self, side: int) -> Tensor:
+        """It starts with the side's expected energy, or with the unit."""
+        return self.table[side]
+
+    def enter(self, side: int, column: int, terms: Tensor, count: int) -> None:
+        _enter[(1,)](terms, count, self.table, side * _COLUMNS.value + column, num_warps=16)
+
+    def enter_bias(self, gradient: Tensor, scale: float) -> None:
+        unit = self.table[SHARED.value, 0]
+        self.table[HEAD.value, _BIAS_ENERGY] = (gradient / (unit * scale)).square_().sum()
+
+
+def readings_of(table: list[list[float]], needs: Needs) -> list[Reading]:
+    """Each side's reading, from a copy of the table."""
+    *rows, (_, squared_size, repaired, *_) = table
+    if needs.bias:
+        row = rows[HEAD.value]
+        of_bias = row[_BIAS_ENERGY] * squared_size * SMALLEST_SIZE**2
+        row[ENERGY] = min(row[ENERGY], of_bias) if needs.weight else of_bias
+    # After a failed audit the tables of norms prove nothing.
+    return [
+        Reading(row[0], row[1] + row[VARIANCE], math.nan if repaired else row[ENERGY], row[1]) for row in rows
+    ]

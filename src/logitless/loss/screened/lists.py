@@ -48,6 +48,16 @@ class Threshold(NamedTuple):
     first: int
 
 
+class Chosen(NamedTuple):
+    """For each list, or for each segment of its candidates."""
+
+    cuts: Tensor
+    lengths: Tensor
+    counts: Tensor
+    words: Tensor  # a bit for each candidate
+    variances: Tensor
+
+
 class Lists(NamedTuple):
     """Lists cut into pieces of 128 rows. Negative rows fill up each list's last piece."""
 
@@ -203,37 +213,40 @@ def _write(
             tl.store(list_of_piece + start + k, line, start + k < last_piece)
 
 
-class Draw:
-    """Chooses the candidates when made, and writes the lists once there is a place."""
+@kernel("count")
+def _clear(tallies: tl.tensor, count: tl.tensor) -> None:
+    i = tl.program_id(0) * _SEGMENT + tl.arange(0, _SEGMENT)
+    tl.store(tallies + i, 0, i < count)
 
-    def __init__(self, candidates: Candidates, rule: Budget | Threshold) -> None:
-        table, names, gain, _ = candidates
-        lists, width = table.shape
-        grid = self._grid = (lists, ceil_div(width, _SEGMENT.value))
-        self.most_pieces = lists * width // ROWS.value
-        self.lengths, self.variances = names.new_zeros(lists), gain.new_empty(grid)
-        tallies = (
-            gain.new_empty(lists),
-            self.lengths,
-            names.new_empty(grid),
-            names.new_empty(*grid, _WORDS.value),
-        )
-        self._arguments, self._boosted = (*candidates, width, *tallies), isinstance(rule, Budget)
-        # One build serves both rules, so each passes stand-ins for the other's arguments.
-        if isinstance(rule, Budget):
-            histograms = names.new_zeros(lists + 1, _BINS.value)
-            _survey[grid](*candidates, width, histograms, num_warps=8)
-            choice = (histograms, *rule, -1)
-        else:
-            choice = (names, gain, 0.0, 0.0, names, *rule)
-        _choose[grid](*self._arguments, self.variances, *choice, num_warps=8)
 
-    def write(self, pieces: int, lines: range | None = None) -> Lists:
-        """All lists or some, from piece 0 on, and cut short if they take more than `pieces`."""
-        lines = lines or range(self._grid[0])
-        slots, empty = pieces * ROWS.value, self.lengths.new_empty
-        boosts = self.variances.new_empty(slots) if self._boosted else self.variances
-        # Zeroed edges keep a rehearsal, which runs no kernel, on its usual way.
-        lists = Lists(empty(slots), boosts, empty(pieces), self.lengths.new_zeros(self._grid[0] + 1))
-        _write[len(lines), self._grid[1]](*self._arguments, *lists, int(self._boosted), pieces, lines.start)
-        return lists
+def _zeros(like: Tensor, count: int) -> Tensor:
+    zeros = like.new_empty(count)
+    _clear[(ceil_div(count, _SEGMENT.value),)](zeros, count)
+    return zeros
+
+
+def choose(candidates: Candidates, rule: Budget | Threshold) -> Chosen:
+    table, names, gain, _ = candidates
+    lists, width = table.shape
+    grid = (lists, ceil_div(width, _SEGMENT.value))
+    counts, words = names.new_empty(grid), names.new_empty(*grid, _WORDS.value)
+    chosen = Chosen(gain.new_empty(lists), _zeros(names, lists), counts, words, gain.new_empty(grid))
+    # One build serves both rules, so each passes stand-ins for the other's arguments.
+    if isinstance(rule, Budget):
+        histograms = _zeros(names, (lists + 1) * _BINS.value)
+        _survey[grid](*candidates, width, histograms, num_warps=8)
+        choice = (histograms, *rule, -1)
+    else:
+        choice = (names, gain, 0.0, 0.0, names, *rule)
+    _choose[grid](*candidates, width, *chosen, *choice, num_warps=8)
+    return chosen
+
+
+def write(candidates: Candidates, chosen: Chosen, pieces: int, lines: range, boosted: bool = True) -> Lists:
+    """These lists from piece 0 on, cut short if they take more than `pieces`."""
+    (lists, segments), slots, empty = chosen.counts.shape, pieces * ROWS.value, chosen.lengths.new_empty
+    out = Lists(empty(slots), chosen.cuts.new_empty(slots if boosted else 1), empty(pieces), empty(lists + 1))
+    _write[len(lines), segments](
+        *candidates, candidates.table.shape[1], *chosen[:4], *out, int(boosted), pieces, lines.start
+    )
+    return out

@@ -5,8 +5,6 @@ Those tell whether the screen will pay, order the vocabulary, and later audit th
 
 import math
 import statistics
-from collections.abc import Callable
-from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -14,8 +12,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from logitless.kernels.launch import fetch, kernel
+from logitless.kernels.launch import kernel
 from logitless.kernels.product import ROWS, tile_product, to_logits
+from logitless.kernels.replay import replayed
 from logitless.kernels.softmax import NOTHING, log_sum_exp, softplus
 from logitless.kernels.tiles import ceil_div, round_up, tiles_for
 from logitless.loss.job import Job
@@ -32,6 +31,12 @@ _SAMPLED = tl.constexpr(512)
 _CHANNELS = tl.constexpr(32)
 # int8 logits err by about 1.3% of their spread, which past this would be noticeable.
 _WIDEST_LOGITS = 16.0
+
+
+class Look(NamedTuple):
+    tokens: Tensor
+    report: Tensor
+    keys: Tensor  # to sort the padded vocabulary by
 
 
 class Probe(NamedTuple):
@@ -157,12 +162,22 @@ def _assess(
     tl.store(report + _WIDTH * PROBED + index, tl.sqrt(tl.sum(some * some) / _SAMPLED))
 
 
-@kernel("padding")
-def _arrange(order: tl.tensor, padding: tl.tensor, entries: tl.tensor, positions: tl.tensor) -> None:
-    position = tl.program_id(0) * _PADDING + tl.arange(0, _PADDING)
-    entry = tl.load(order + position).to(tl.int32) - padding
-    tl.store(entries + position, entry)
-    tl.store(positions + entry, position, entry >= 0)
+@kernel("padded", "vocab", "count")
+def _arrange(
+    order: tl.tensor,
+    padded: tl.tensor,
+    vocab: tl.tensor,
+    entries: tl.tensor,
+    positions: tl.tensor,
+    wanted: tl.tensor,
+    count: tl.tensor,
+    picked: tl.tensor,
+) -> None:
+    i, padding = tl.program_id(0) * _PADDING + tl.arange(0, _PADDING), padded - vocab
+    entry = tl.load(order + i, i < padded, -1).to(tl.int32) - padding
+    tl.store(entries + i, entry, i < padded)
+    tl.store(positions + entry, i, entry >= 0)
+    tl.store(picked + i, tl.load(order + tl.load(wanted + i, i < count, 0)).to(tl.int32) - padding, i < count)
 
 
 @triton.jit
@@ -204,8 +219,8 @@ def _frames(
     tl.store(frames + 3 * dim + k, 1 / gain, k < dim)
 
 
-def probe(job: Job) -> tuple[Probe, Callable[[], Verdict]]:
-    """What stays on the device, and a call that waits for the rest."""
+@replayed
+def look(_: None, job: Job) -> Look:
     (weight, bias, scale, softcap), (hidden, labels, ignore_index) = job.head[:4], job.tokens[:3]
     (vocab, dim), total, device = weight.shape, labels.shape[0], job.device
     padded, block = round_up(vocab, ENTRY_PADDING), min(tiles_for(device).row_elements, 8192)
@@ -218,18 +233,31 @@ def probe(job: Job) -> tuple[Probe, Callable[[], Verdict]]:
         hidden, weight, bias, tokens, report, logits, keys, vocab, padded, dim, scale, softcap, num_stages=4
     )
     _assess[(PROBED.value,)](logits, labels, tokens, report, keys, vocab, padded, BLOCK=block, num_warps=16)
-    fetched = fetch(report)
-    entries, positions = tokens.new_empty(padded), tokens.new_empty(vocab)
-    _arrange[(padded // ENTRY_PADDING,)](keys.argsort(stable=True), padded - vocab, entries, positions)
-    hot = min(3072, round_up(vocab // 16 + ENTRY_PADDING, ENTRY_PADDING))
+    return Look(tokens, report, keys)
+
+
+def hot_entries(vocab: int) -> int:
+    return min(3072, round_up(vocab // 16 + ENTRY_PADDING, ENTRY_PADDING))
+
+
+def arrange(job: Job, first_look: Look, order: Tensor, wanted: Tensor) -> tuple[Probe, Tensor]:
+    """The probe, and the entries at the `wanted` positions. `order` sorts the look's keys."""
+    (tokens, report, _), hidden, weight, device = first_look, job.tokens.hidden, job.head.weight, job.device
+    (vocab, dim), padded, count = weight.shape, order.shape[0], wanted.shape[0]
+    entries, positions, picked = (tokens.new_empty(size) for size in (padded, vocab, count))
+    _arrange[(max(padded, count) // ENTRY_PADDING,)](
+        order, padded, vocab, entries, positions, wanted, count, picked
+    )
+    hot = hot_entries(vocab)
     frames = torch.empty(4, dim, dtype=torch.float32, device=device)
     _frames[(ceil_div(dim, _CHANNELS.value),)](
         hidden, weight, tokens, entries, report, frames, hot, padded, dim, num_warps=8
     )
-    return Probe(tokens, entries, positions, hot, frames, report), cache(lambda: _verdict(fetched(), vocab))
+    return Probe(tokens, entries, positions, hot, frames, report), picked
 
 
-def _verdict(fields: list[list[float]], vocab: int) -> Verdict:
+def verdict(fields: list[list[float]], vocab: int) -> Verdict:
+    """From a copy of the report."""
     count, unknown = map(int, fields[_COUNTS.value][:2])
     misses, miss = fields[MISS.value], math.hypot(*fields[MISS.value]) / PROBED.value**0.5
     faint = math.hypot(*(m * mass for m, mass in zip(misses, fields[_FAINT_MASS.value], strict=True)))

@@ -183,6 +183,26 @@ def _screen(
 _paired_screen = in_gluon(_screen)
 
 
+@kernel("first_part", "parts", "adding")
+def _sum_tails(
+    tails: tl.tensor,
+    first_part: tl.tensor,
+    parts: tl.tensor,
+    tokens: tl.tensor,
+    sums: tl.tensor,
+    all_tokens: tl.tensor,
+    adding: tl.tensor,
+    HEIGHT: tl.constexpr,
+) -> None:
+    t, plane, part = tl.program_id(0) * 32 + tl.arange(0, 32), tl.program_id(1), tl.arange(0, HEIGHT)[:, None]
+    total = tl.zeros((HEIGHT, 32), tl.float32)
+    for start in range(first_part, parts, HEIGHT):
+        line = ((start + part) * tl.num_programs(1) + plane).to(tl.int64)
+        total += tl.load(tails + line * tokens + t[None, :], start + part < parts, 0.0)
+    target = sums + plane * all_tokens + t
+    tl.store(target, tl.sum(total, 0) + tl.load(target, adding != 0, 0.0))
+
+
 def table_bytes(job: Job) -> int:
     """Counting both tables always keeps the slices, and so the results, the same without gradients."""
     return ceil_div(job.count, ROWS.value) * round_up(job.head.vocab, ENTRY_PADDING) * 2
@@ -218,7 +238,10 @@ def screen(job: Job, found: Probe, reference: Tensor, bars: Tensor, room: int) -
     paired = tiles.paired and tiles.ptx
     left, right = (paired_operand(codes) if paired else codes for codes in (token_codes, entry_codes))
 
-    sums: list[Tensor] = []
+    tails, sums = (
+        reference.new_empty(len(slices[0]) // tile.cols, planes, chunk),
+        reference.new_empty(planes, tokens),
+    )
     for rows in chunks:
         for columns in slices:
             quantize.quantize(head.weight, found.entries, columns, entry_frame, entry_codes, entry_facts)
@@ -226,7 +249,6 @@ def screen(job: Job, found: Probe, reference: Tensor, bars: Tensor, room: int) -
                 quantize.quantize(
                     job.tokens.hidden, found.tokens, rows, token_frame, token_codes, token_facts
                 )
-            tails = reference.new_empty(len(columns) // tile.cols, planes, len(rows))
             work = len(rows) // ROWS.value * (len(columns) // tile.cols)
             grid = (min(work // 2, tiles.multiprocessors) if paired else work,)
             (_paired_screen if paired else _screen)[grid](
@@ -241,8 +263,15 @@ def screen(job: Job, found: Probe, reference: Tensor, bars: Tensor, room: int) -
                 ENTROPY=planes - 1,
                 **tile.options(),
             )
-            tails = tails[max(0, found.hot - columns.start) // tile.cols :].sum(0)
-            sums.append(sums.pop().add_(tails) if columns.start else tails)
-    return Screened(
-        by_entry, by_token, sums[0] if len(sums) == 1 else torch.cat(sums, 1), token_facts, entry_facts
-    )
+            _sum_tails[len(rows) // 32, planes](
+                *(
+                    tails,
+                    max(0, found.hot - columns.start) // tile.cols,
+                    len(columns) // tile.cols,
+                    len(rows),
+                ),
+                *(sums[:, rows.start :], tokens, int(columns.start > 0)),
+                HEIGHT=256,
+                num_warps=8,
+            )
+    return Screened(by_entry, by_token, sums, token_facts, entry_facts)

@@ -143,52 +143,60 @@ class Batch(NamedTuple):
     pieces: range
 
 
-class ListedSums:
+class ListedSums(NamedTuple):
     """Fills in the gradients: each tile of tokens or entries gets a weighted sum of its list's rows."""
 
-    def __init__(
-        self, job: Job, stats: Tensor, upstream: Upstream, found: Probe, unit: Tensor, out: Gradients
-    ) -> None:
-        self.job, self.out = job, out
-        self._stats, self._upstream, self._found, self._unit = stats, upstream, found, unit
-        self._parts = ceil_div(job.head.dim, tiles_for(job.device).combine.cols)
-        self._energies = stats.new_empty(
-            max(found.tokens.shape[0], found.entries.shape[0]) // ROWS.value * self._parts
-        )
+    job: Job
+    stats: Tensor
+    upstream: Upstream
+    found: Probe
+    blocks: Tensor  # a batch's weights
+    sums: Tensor  # of each piece's weights
+    energies: Tensor  # terms of the gradient's squared norm, in units of the ledger's times the logits' scale
 
-    def reserve(self, pieces: int) -> None:
-        self._scratch: tuple[Tensor, ...] = ()  # freed first
-        slots = pieces * ROWS.value
-        self._scratch = self.job.head.weight.new_empty(slots * ROWS.value), self._stats.new_empty(slots)
+    @staticmethod
+    def with_room(job: Job, stats: Tensor, upstream: Upstream, found: Probe, pieces: int) -> "ListedSums":
+        slots, lines = pieces * ROWS.value, max(found.tokens.shape[0], found.entries.shape[0]) // ROWS.value
+        scratch = job.head.weight.new_empty(slots * ROWS.value), stats.new_empty(slots)
+        return ListedSums(job, stats, upstream, found, *scratch, stats.new_empty(lines * _parts(job)))
 
     def weigh(self, tokens_own: bool, lists: Lists, batch: Batch) -> None:
         """Make a batch's weights. Pieces past the end of its lists are skipped."""
         (weight, bias, scale, softcap), (hidden, labels) = self.job.head[:4], self.job.tokens[:2]
-        upstream, owners = self._upstream, self._found.tokens if tokens_own else self._found.entries
+        owners = self.found.tokens if tokens_own else self.found.entries
         _listed_gradient[(len(batch.pieces),)](
-            *(hidden, weight, bias, labels, self._stats, *unpacked(upstream)),
+            *(hidden, weight, bias, labels, self.stats, *unpacked(self.upstream)),
             *(owners, int(tokens_own), lists.list_of_piece, lists.rows, lists.boosts, lists.edges),
-            *(batch.lists.stop, batch.pieces.start, *self._scratch, weight.shape[1], scale, softcap),
+            *(batch.lists.stop, batch.pieces.start, self.blocks, self.sums, weight.shape[1], scale, softcap),
             **tiles_for(self.job.device).listed.options(),
         )
 
-    def combine(self, tokens_own: bool, lists: Lists, lengths: Tensor, batch: Batch) -> Tensor:
-        """Sum the batch that was last weighed.
-
-        Returns terms of the gradient's squared norm so far, in units of `unit` times the logits' scale.
-        """
-        (weight, _, scale, softcap), found = self.job.head[:4], self._found
+    def combine(
+        self,
+        tokens_own: bool,
+        lists: Lists,
+        lengths: Tensor,
+        batch: Batch,
+        unit: Tensor,
+        gradients: Gradients,
+    ) -> int:
+        """Sum the batch that was last weighed. Returns how many of the `energies` this side now has."""
+        (weight, _, scale, softcap), found = self.job.head[:4], self.found
         if tokens_own:
-            owners, matrix, out = found.tokens, weight, self.out.hidden
+            owners, matrix, out = found.tokens, weight, gradients.hidden
         else:
-            owners, matrix, out = found.entries, self.job.tokens.hidden, self.out.weight
+            owners, matrix, out = found.entries, self.job.tokens.hidden, gradients.weight
         # With only the bias to train, the sums have no width.
-        out, dim, parts = (matrix, 0, 1) if out is None else (out, weight.shape[1], self._parts)
+        out, dim, parts = (matrix, 0, 1) if out is None else (out, weight.shape[1], _parts(self.job))
         _combine[(len(batch.lists) * parts,)](
-            *(*self._scratch, int(tokens_own), owners, matrix, out, lists.rows, lists.edges, lengths),
-            *(batch.lists.start, batch.pieces.start, found.frames, self._upstream.lse),
-            *(scale * (1 if softcap is None else CAPPED_CENTRE), self.out.bias, self._unit, scale),
-            *(self._energies, dim),
+            *(self.blocks, self.sums, int(tokens_own), owners, matrix, out, lists.rows, lists.edges, lengths),
+            *(batch.lists.start, batch.pieces.start, found.frames, self.upstream.lse),
+            *(scale * (1 if softcap is None else CAPPED_CENTRE), gradients.bias, unit, scale),
+            *(self.energies, dim),
             **tiles_for(self.job.device).combine.options(),
         )
-        return self._energies[: batch.lists.stop * parts]
+        return batch.lists.stop * parts
+
+
+def _parts(job: Job) -> int:
+    return ceil_div(job.head.dim, tiles_for(job.device).combine.cols)

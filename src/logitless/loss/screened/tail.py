@@ -1,6 +1,7 @@
 """Per-token steps around the screen: its reference, the sum of its tail, and the audit of the result."""
 
 from functools import lru_cache
+from typing import NamedTuple
 
 import torch
 import triton
@@ -9,8 +10,9 @@ from torch import Tensor
 
 from logitless.kernels.launch import kernel
 from logitless.kernels.product import LOG2E, ROWS
-from logitless.kernels.quantize import ENERGY, SIZE, STEP
+from logitless.kernels.quantize import ENERGY, FACTS, SIZE, STEP
 from logitless.kernels.softmax import NOTHING, log_sum_exp, softplus
+from logitless.kernels.tiles import round_up
 from logitless.loss.job import Job
 from logitless.loss.screened import probe
 from logitless.loss.screened.lists import CERTAIN
@@ -23,20 +25,27 @@ STRATA = tl.constexpr(8)
 _NOISIEST = tl.constexpr(1.0)
 # An entry with less than this share of the best hot one's probability is no rival, even at that noise.
 _RIVAL_SHARE = 0.04
+# Where `extremes` has each row of facts.
+_WORST_TOKEN, _WORST_ENTRY, _MEAN_ENTRY = (tl.constexpr(row * FACTS) for row in range(3))
+
+
+class FirstPass(NamedTuple):
+    """What every token computes before the screen: a sample of the tail, then the hot entries."""
+
+    positions: Tensor
+    edges: Tensor  # of that one list
+    stands_for: Tensor  # how many entries one of each sampled piece's does
 
 
 @lru_cache(maxsize=16)
-def first_pass(hot: int, entries: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
-    """What every token computes before the screen: a sample of the tail, then the hot entries.
-
-    Returns their positions, the edges of that one list, and how many entries one of each sampled piece's
-    stands for. The sample thins out geometrically, as the probability does.
-    """
+def first_pass(vocab: int, device: torch.device) -> FirstPass:
+    """The sample thins out geometrically, as the probability does."""
+    hot, entries = probe.hot_entries(vocab), round_up(vocab, probe.ENTRY_PADDING)
     count, piece = STRATA.value * ROWS.value, ROWS.value
     edges = [hot * (entries / hot) ** (i / count) for i in range(count + 1)]
     # Counting three quarters keeps the reference below the truth for nearly every token.
     stands_for = [0.75 * (edges[i + piece] - edges[i]) / piece for i in range(0, count, piece)]
-    return (
+    return FirstPass(
         torch.tensor([*map(int, edges[:-1]), *range(hot)], device=device),
         torch.tensor([0, (count + hot) // piece], dtype=torch.int32, device=device),
         torch.tensor(stands_for, dtype=torch.float32, device=device),
@@ -73,7 +82,13 @@ def _reference(
 
 
 def reference(
-    job: Job, found: Probe, tiles: int, hot_stats: Tensor, partial_lse: Tensor, faint: float
+    job: Job,
+    found: Probe,
+    tiles: int,
+    hot_stats: Tensor,
+    partial_lse: Tensor,
+    stands_for: Tensor,
+    faint: float,
 ) -> tuple[Tensor, Tensor]:
     """Each token's log-sum-exp, estimated from below, and each tile's bar.
 
@@ -81,7 +96,6 @@ def reference(
     computed exactly: any above `faint`, and any that might be a token's argmax.
     """
     references, bars = hot_stats.new_empty(tiles * ROWS.value), hot_stats.new_empty(tiles)
-    stands_for = first_pass(found.hot, found.entries.shape[0], job.device)[2]
     _reference[(tiles,)](
         *(found.tokens, hot_stats, partial_lse, partial_lse.stride(0), stands_for),
         *(faint, _RIVAL_SHARE * job.asked.argmax, references, bars),
@@ -97,6 +111,40 @@ def _noise(token_step: tl.tensor, token_energy: tl.tensor, entry: tl.tensor, sca
     return tl.sqrt(variance / 12) * tl.abs(scale)
 
 
+@kernel()
+def _extremes(
+    token_facts: tl.tensor,
+    tails: tl.tensor,
+    tokens: tl.tensor,
+    entry_facts: tl.tensor,
+    entries: tl.tensor,
+    out: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    fact, k = tl.program_id(0), tl.arange(0, BLOCK)
+    worst, total = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
+    for start in range(0, entries, BLOCK):
+        x = tl.load(entry_facts + fact * entries + start + k, start + k < entries, 0.0)
+        worst, total = tl.maximum(worst, tl.where(x == x, x, float("inf"))), total + x
+    tl.store(out + _WORST_ENTRY + fact, tl.max(worst))
+    tl.store(out + _MEAN_ENTRY + fact, tl.sum(total) / entries)
+    worst = tl.zeros((BLOCK,), tl.float32)
+    for start in range(0, tokens, BLOCK):
+        x = tl.load(token_facts + fact * tokens + start + k, start + k < tokens, 0.0)
+        sound = (x == x) & (tl.load(tails + start + k, start + k < tokens, 0.0) >= 0)  # NaN after an overflow
+        worst = tl.maximum(worst, tl.where(sound, x, float("inf")))
+    tl.store(out + _WORST_TOKEN + fact, tl.max(worst))
+
+
+def extremes_of(seen: Screened) -> Tensor:
+    """The greatest of each fact among tokens and among entries, and its mean among entries."""
+    out, tokens, entries = seen.tail.new_empty(3, FACTS), seen.token_facts.shape[1], seen.entry_facts.shape[1]
+    _extremes[(FACTS,)](
+        seen.token_facts, seen.tail, tokens, seen.entry_facts, entries, out, BLOCK=16384, num_warps=32
+    )
+    return out
+
+
 @kernel("row_stride")
 def _close(
     by_entry: tl.tensor,
@@ -104,7 +152,7 @@ def _close(
     tails: tl.tensor,
     token_facts: tl.tensor,
     entry_facts: tl.tensor,
-    mean_entry: tl.tensor,
+    extremes: tl.tensor,
     tokens: tl.tensor,
     labels: tl.tensor,
     positions: tl.tensor,
@@ -138,11 +186,12 @@ def _close(
     reference = tl.load(references + slot)
     log_label = tl.maximum(tl.load(hot_stats + t * STAT_COLUMNS + LABEL_LOGIT) - reference, -200.0)
     label_share = tl.where(in_tail, tl.exp(log_label), 0.0)
-    tail, facts = tl.load(tails + slot), token_facts + slot
-    tl.store(facts + all_tokens * ENERGY, float("inf"), live & ~(tail >= 0))  # so that the audit fails
-    tail = tl.maximum(tail - label_share, 0.0)
+    tail, facts = tl.maximum(tl.load(tails + slot) - label_share, 0.0), token_facts + slot
     noise = _noise(
-        tl.load(facts + all_tokens * STEP), tl.load(facts + all_tokens * ENERGY), mean_entry, scale
+        tl.load(facts + all_tokens * STEP),
+        tl.load(facts + all_tokens * ENERGY),
+        extremes + _MEAN_ENTRY,
+        scale,
     )
     # Noise in a logit raises the mean of its exponential, and favours the logits that it raised.
     at, log_tail = (t + 1) * row_stride - 1, tl.log(tail) - noise * noise / 2
@@ -163,6 +212,7 @@ def close(
     job: Job,
     found: Probe,
     seen: Screened,
+    extremes: Tensor,
     hot_stats: Tensor,
     references: Tensor,
     bars: Tensor,
@@ -175,7 +225,7 @@ def close(
     entries = found.entries.shape[0]
     tail_errors, label_sizes = torch.empty_like(references), torch.empty_like(references)
     _close[bars.shape](
-        *(*seen, seen.entry_facts.mean(1), found.tokens, job.tokens.labels, found.positions),
+        *(*seen, extremes, found.tokens, job.tokens.labels, found.positions),
         *(hot_stats, references, *partials[:4], partials.lse.stride(0), bars, tail_errors, label_sizes),
         *(entries, found.hot, job.head.scale),
     )
@@ -188,8 +238,7 @@ def _audit(
     partial_lse: tl.tensor,
     partial_top: tl.tensor,
     row_stride: tl.tensor,
-    worst_token: tl.tensor,
-    worst_entry: tl.tensor,
+    extremes: tl.tensor,
     scale: tl.tensor,
     edges: tl.tensor,
     tiles: tl.tensor,
@@ -212,6 +261,7 @@ def _audit(
         top = tl.max(tl.load(partial_top + at, inside, NOTHING), 1)
         rounded = tl.minimum(rounded, tl.abs(top) * tl.exp(top - label_logit - nll))
     allowed = rounded * 2.0**-11 + nll * 2.0**-23
+    worst_token, worst_entry = extremes + _WORST_TOKEN, extremes + _WORST_ENTRY
     sound = tl.sum(error * error) <= tl.sum(allowed * allowed)
     sound &= (
         _noise(tl.load(worst_token + STEP), tl.load(worst_token + ENERGY), worst_entry, scale) < _NOISIEST
@@ -221,11 +271,13 @@ def _audit(
     tl.store(repair + 1, tl.where(sound, first_cold, all_pieces))
 
 
-def audit(job: Job, found: Probe, seen: Screened, partials: Partials, edges: Tensor, capacity: int) -> Tensor:
+def audit(
+    job: Job, found: Probe, extremes: Tensor, partials: Partials, edges: Tensor, capacity: int
+) -> Tensor:
     """The edges of the pieces of `found.entries` to compute exactly after all: none, or all cold ones."""
-    repair, worst = edges.new_empty(2), (seen.token_facts.amax(1), seen.entry_facts.amax(1))
+    repair = edges.new_empty(2)
     _audit[(1,)](
-        *(found.report, partials.lse, partials.top, partials.lse.stride(0), *worst),
+        *(found.report, partials.lse, partials.top, partials.lse.stride(0), extremes),
         *(job.head.scale, edges, edges.shape[0] - 1, capacity),
         *(found.hot // ROWS.value, found.entries.shape[0] // ROWS.value, repair),
     )
