@@ -37,7 +37,9 @@ RECIPES = {
         {"num_generations": 2, "max_completion_length": 5, "temperature": 0.8, "beta": 0.1},
         {"reward_funcs": reward},
     ),
+    "KTO": ({"completion": ANSWERS, "label": [True, False] * 4}, {}, {}),
 }
+RECIPES["RLOO"] = RECIPES["GRPO"]
 
 
 @pytest.fixture(autouse=True)
@@ -113,6 +115,8 @@ def metrics(trainer):
         ("DPO", "before", {"modules_to_save": ["lm_head"]}, False),
         ("GRPO", "after", None, False),
         ("GRPO", "before", {}, False),
+        ("KTO", "after", None, False),
+        ("RLOO", "after", None, False),
     ],
     ids=str,
 )
@@ -137,7 +141,8 @@ def test_trainers_log_the_same_metrics(tmp_path, stock_calls, name, when, adapte
 
     assert {(2, "loss"), (2, "grad_norm"), (2, "entropy")} <= set(expected)
     assert actual == pytest.approx(expected, rel=3e-2 if bf16 else 1e-3, abs=1e-4)
-    reference_calls = 0 if getattr(trainer, "ref_model", None) is None else total // 2
+    passes = 3 if name == "RLOO" else 2  # the policy's and the reference's; RLOO adds the old policy's
+    reference_calls = 0 if getattr(trainer, "ref_model", None) is None else total // passes
     assert len(stock_calls) == reference_calls
     assert report.engines.total() == report.calls == total - reference_calls > 0, report
     assert len(engines) >= report.calls and "TRL" in report.taken_over and report
