@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 from drafters import SECOND, random_drafter, random_target
+from drawing import normal
 from judging import poisoned_buffers
 from machine import DEVICE
 
@@ -20,10 +21,6 @@ def path(request):
         return choice_reference
     request.getfixturevalue("gated_kernels")
     return pytest.importorskip("logitless.dflash.choice_kernels")
-
-
-def normal(*shape, seed=0):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(DEVICE)
 
 
 @pytest.mark.parametrize(("vocab", "count"), [(5, 5), (129, 1), (1000, 3), (4099, 16)])

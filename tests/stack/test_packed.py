@@ -2,16 +2,13 @@
 
 import pytest
 import torch
+from drawing import normal
 from machine import DEVICE
 
 from logitless.decode.stack import linear as linear_module
 from logitless.decode.stack.linear import linear
 from logitless.decode.stack.packed import PackedMatrix, pack_matrix
 from logitless.verify.rule import relative_error
-
-
-def normal(*shape, seed=0):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(DEVICE)
 
 
 def test_the_stored_layout():
