@@ -33,7 +33,7 @@ def _attend(
     if query.is_cuda and query.dtype is key.dtype is value.dtype and mask.is_floating_point():
         mixed = _by_products(query, key, value, mask, scale)
     else:
-        mask = mask[:, :, None].expand(-1, -1, group, -1, -1).flatten(2, 3)
+        mask = mask if rows == 1 else mask.repeat(1, 1, group, 1)
         mixed = F.scaled_dot_product_attention(query, key, value, mask, scale=scale)
     return mixed.reshape(batch, heads, rows, -1).transpose(1, 2).contiguous(), None
 
