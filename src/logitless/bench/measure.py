@@ -10,7 +10,7 @@ from torch import Tensor
 
 from logitless.bench.heads import Sample
 from logitless.bench.memory import peak_bytes
-from logitless.bench.peers import OURS_COMPILED, Scalar, Unfit, compiled
+from logitless.bench.peers import OURS_COMPILED, Peers, Scalar, Unfit, compiled
 from logitless.bench.tasks import Task
 from logitless.bench.timing import median_ms
 from logitless.loss.record import record_engines
@@ -56,7 +56,7 @@ def measure(
     products = task.forward_products + gradients
     rows = [prepared("logitless", task.ours), Row(BARE, note=f"{products} x one product")]
     torch.compiler.reset()  # or, after several shapes, it would stop compiling
-    others = {OURS_COMPILED: partial(compiled, task.ours), **task.peers}
+    others: Peers = {OURS_COMPILED: partial(compiled, task.ours), **task.peers}
     for name in filter(peers.__contains__, others):
         try:
             rows.append(prepared(name, others[name]()))

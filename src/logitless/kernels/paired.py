@@ -31,6 +31,18 @@ def paired_operand(codes: Tensor) -> TensorDescriptor:
 
 
 @gluon.jit
+def _corner(
+    source: tma.tensor_descriptor, tile: gl.tensor, step: gl.tensor, steps: gl.tensor
+) -> list[gl.tensor]:
+    """A tile's steps lie across its rows or, in a matrix one step wide, below one another."""
+    stacked = source.shape[1] == source.block_shape[1]
+    return [
+        gl.where(stacked, tile * steps + step, tile) * ROWS,
+        gl.where(stacked, 0, step * source.block_shape[1]),
+    ]
+
+
+@gluon.jit
 def _feed(a: tma.tensor_descriptor, b: tma.tensor_descriptor, ring: gl.tuple, extent: gl.tuple) -> None:
     blocks, full, free = ring
     row_tiles, pairs, steps, band = extent
@@ -38,14 +50,14 @@ def _feed(a: tma.tensor_descriptor, b: tma.tensor_descriptor, ring: gl.tuple, ex
     for work in range(gl.program_id(0), row_tiles * pairs, gl.num_programs(0)):
         tile, pair = tile_at(work, row_tiles, pairs, band)
         for step in range(steps):
-            stage, start = turn % _STAGES, step * blocks.shape[2]
+            stage = turn % _STAGES
             mbarrier.wait(free.index(stage), (turn // _STAGES + 1) & 1)
             mbarrier.expect(full.index(stage), 3 * a.block_type.nbytes)
             tma.async_copy_global_to_shared(
-                a, [tile * ROWS, start], full.index(stage), blocks.index(3 * stage)
+                a, _corner(a, tile, step, steps), full.index(stage), blocks.index(3 * stage)
             )
             for side in gl.static_range(2):
-                corner, block = [(2 * pair + side) * ROWS, start], blocks.index(3 * stage + 1 + side)
+                corner, block = _corner(b, 2 * pair + side, step, steps), blocks.index(3 * stage + 1 + side)
                 tma.async_copy_global_to_shared(b, corner, full.index(stage), block)
             turn += 1
 

@@ -92,6 +92,15 @@ def tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def rough_tanh(x: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+    """Within 2**-11."""
+    if PTX:
+        return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+    else:
+        return tanh(x)
+
+
+@triton.jit
 def to_logits(
     products: tl.tensor, entries: tl.tensor, bias: tl.tensor, scale: tl.tensor, softcap: tl.tensor
 ) -> tl.tensor:

@@ -128,20 +128,20 @@ def _scan(faint: float, job: Job, opening: _Opening, tiles: int, room: int) -> _
 
 @replayed
 def _finish(_: None, job: Job, opening: _Opening, scanned: _Scanned, room: int) -> Saved:
-    (found, partials, _), (hot_stats, references, bars, seen) = opening, scanned
+    (found, partials), (hot_stats, references, bars, seen) = opening[:2], scanned
     tiles, hot, extremes = bars.shape[0], _hot_columns(found), tail.extremes_of(seen)
     candidates = Candidates(seen.by_entry, found.entries, seen.entry_facts, bars)
     large = choose(candidates, Threshold(found.hot))
     tail_errors, label_sizes = tail.close(job, found, seen, extremes, hot_stats, references, bars, partials)
 
     capacity = min(seen.by_entry.numel() // ROWS, room // (4 * ROWS + 4))
-    rows, _, _, edges = write(candidates, large, capacity, range(tiles), boosted=False)
+    lists = write(candidates, large, capacity, range(tiles), boosted=False)
     exact, shares = (
         partial(listed_lse, job, found.tokens, tiles, partials),
         range(hot.stop, hot.stop + _LIST_SHARES),
     )
-    exact(shares, rows, edges)
-    repair = tail.audit(job, found, extremes, partials, edges, capacity)
+    exact(shares, lists.rows, lists.edges)
+    repair = tail.audit(job, found, extremes, partials, lists.edges, capacity)
     exact(range(shares.start, shares.stop + 1), found.entries, repair, shared=True)
     stats = summarize(job.head, job.tokens, partials, range(hot.start, shares.stop + 1))
     return Saved(stats, found, seen, references, tail_errors, label_sizes, repair)

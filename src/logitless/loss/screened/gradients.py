@@ -97,16 +97,14 @@ def _attempt(
 
     The host waits twice, and both times the device has products to work on meanwhile.
     """
-    ledger, first, last, all_pieces = (
-        gains.ledger,
-        min(shares),
-        max(shares),
-        saved.seen.by_entry.numel() // ROWS,
-    )
+    ledger, all_pieces = gains.ledger, saved.seen.by_entry.numel() // ROWS
+    first, last = min(shares), max(shares)
     guess = min(all_pieces, room // 16 // LIST_PIECE_BYTES + 1)  # the pieces that are written at once
     most = min(guess, (room - len(shares) * guess * LIST_PIECE_BYTES) // (PIECE_BYTES + LIST_PIECE_BYTES))
-    *sides, sums = _draw(None, job, saved, upstream, gains, *map(shares.get, _AIM), guess, most)
-    chosen, lists = ({side: sides[side][part] for side in shares} for part in range(2))
+    aims = shares.get(HIDDEN.value), shares.get(HEAD.value)
+    *sides, sums = _draw(None, job, saved, upstream, gains, *aims, guess, most)
+    chosen = {side: drawn.chosen for side, drawn in enumerate(sides) if drawn}
+    lists = {side: drawn.lists for side, drawn in enumerate(sides) if drawn}
     fetched = {side: fetch(lists[side].edges) for side in shares}
     # Once these lists' energy proves the bound, the host may go on while the device sums the others.
     pauses = {side: len(chosen[side].lengths) for side in shares}

@@ -10,7 +10,7 @@ from torch import Tensor
 from logitless.kernels import quantize
 from logitless.kernels.launch import kernel
 from logitless.kernels.paired import as_row, in_gluon, paired_operand, paired_sweep, rough_column_sums
-from logitless.kernels.product import LOG2E, ROWS, tanh, tile_at, tile_product
+from logitless.kernels.product import LOG2E, ROWS, rough_tanh, tile_at, tile_product
 from logitless.kernels.quantize import FACTS, SHIFT, Frame
 from logitless.kernels.softmax import NOTHING
 from logitless.kernels.tiles import ceil_div, round_down, round_up, tiles_for
@@ -40,14 +40,6 @@ class Screened(NamedTuple):
 @triton.jit
 def _exponent_byte(x: tl.tensor) -> tl.tensor:
     return (x.to(tl.int32, bitcast=True) >> 23).to(tl.uint8)
-
-
-@triton.jit
-def _rough_tanh(x: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
-    if PTX:
-        return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
-    else:
-        return tanh(x)
 
 
 @triton.jit
@@ -92,7 +84,7 @@ def _tally(
     if softcap is None:
         x = x * (scale * LOG2E) + ((shift * scale - reference) * LOG2E)[:, None]
     else:
-        x = _rough_tanh(x * (scale / softcap) + (shift * scale / softcap)[:, None], PTX)
+        x = rough_tanh(x * (scale / softcap) + (shift * scale / softcap)[:, None], PTX)
         x = x * (softcap * LOG2E) - (reference * LOG2E)[:, None]
     p = tl.exp2(x)
     squares = p * p
