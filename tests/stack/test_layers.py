@@ -4,10 +4,12 @@ import random
 
 import pytest
 import torch
+from kernels.test_replay import replaying  # noqa: F401
 from machine import DEVICE, GPU
 
 from logitless.decode.stack import reference, selftest, tiles
-from logitless.decode.stack.layers import Cache
+from logitless.decode.stack.cached import attend_cached
+from logitless.decode.stack.layers import Attention, Cache
 from logitless.verify.rule import compare
 
 fused = pytest.importorskip("logitless.decode.stack.fused", reason="needs Triton")
@@ -136,3 +138,15 @@ def test_real_shapes_repeat_in_a_graph(width, inner, heads, lengths, rows):
         hidden.zero_()
         graph.replay()
         assert torch.equal(hidden, expected)
+
+
+def test_attention_by_itself_follows_its_plan(shared_keys, replaying):  # noqa: F811
+    _, _, cached, lengths = problem([40, 3], 2, 48)
+    attention, cache, lengths = Attention(0.25, None, window=30), Cache(*cached[0]), lengths - 2
+    queries = torch.randn(2, 2, 2, 16, generator=torch.Generator().manual_seed(0)).to(cached)
+    (result,) = replaying.check(lambda: [attend_cached(queries.transpose(1, 2), attention, cache, lengths)])
+    stock, truth = (
+        reference.mixed(queries.to(dtype), attention, Cache(*cached[0].to(dtype)), lengths)
+        for dtype in (cached.dtype, torch.float32)
+    )
+    assert compare(result.flatten(2), stock, truth).passed and replaying.made

@@ -4,8 +4,6 @@ Tiles of keys are dealt to programs by position alone, so a row's result does no
 pass with it, and the work follows the real length.
 """
 
-from typing import NamedTuple
-
 import torch
 import triton.language as tl
 from torch import Tensor
@@ -244,12 +242,7 @@ def attend(
     return out
 
 
-class Mixed(NamedTuple):
-    values: Tensor
-
-
 @replayed
-def attend_only(cache: Cache, queries: Tensor, attention: Attention, lengths: Tensor) -> Mixed:
+def attend_only(cache: Cache, queries: Tensor, attention: Attention, lengths: Tensor) -> Tensor:
     """For contiguous `[batch, rows, heads, width]` queries, whose rows the cache holds."""
-    flat = queries.flatten(2).flatten(0, 1)
-    return Mixed(attend(flat, None, None, attention, cache, lengths).view_as(queries))
+    return attend(queries.flatten(2).flatten(0, 1), None, None, attention, cache, lengths)

@@ -39,7 +39,8 @@ def attend_cached(queries: Tensor, attention: Attention, cache: Cache, lengths: 
     """`[batch, rows, heads, width]`, for rows that lie from each length on. Call it on the current device."""
     from logitless.decode.stack.attention import attend_only
 
-    return attend_only(cache, queries.transpose(1, 2).contiguous(), attention, lengths).values
+    queries = queries.transpose(1, 2).contiguous()
+    return attend_only(cache, queries, attention, lengths).view_as(queries)
 
 
 def self_test(path: str, variant: Variant) -> Results:
