@@ -38,11 +38,31 @@ def generate(model: Any, kept: Kept, report: Report, args: tuple[Any, ...], kwar
                 raise _Declined(f"the call passes {name}")
         if given.get("cache_implementation") == "paged":
             raise _Declined("the call asks for the paged cache")
+        if isinstance(kept.plan, str):  # decline before the call is prepared, which stock would do again
+            _current_plan(model, kept, report)
         return GenerationMixin.generate(_StandIn(model, kept, report), *args, **kwargs)
     except _Declined as reason:
         report.stock_generations[str(reason)] += 1
     kept.release()
     return GenerationMixin.generate(model, *args, **kwargs)
+
+
+def _current_plan(model: Any, kept: Kept, report: Report) -> Plan:
+    with kept.lock:
+        autocast = autocast_dtype(model)
+        if kept.fingerprint is None or not kept.fingerprint.holds() or autocast != kept.autocast:
+            kept.forget()
+            kept.autocast = autocast
+            try:
+                kept.plan = Plan(model, autocast)
+            except Unservable as reason:
+                kept.plan = str(reason)
+            report.decide_generate(kept.plan if isinstance(kept.plan, str) else None)
+            kept.fingerprint = Fingerprint(model)
+        plan = kept.plan
+    if not isinstance(plan, Plan):
+        raise _Declined(plan)
+    return plan
 
 
 class _StandIn:
@@ -59,7 +79,7 @@ class _StandIn:
         config, inputs = self._model._prepare_generation_config(*args, **kwargs)
         if obstacle := argument_obstacle(self._model, config, inputs):
             raise _Declined(obstacle)
-        self._plan = self._current_plan()
+        self._plan = _current_plan(self._model, self._kept, self._report)
         if obstacle := context_obstacle(self._model):
             raise _Declined(obstacle)
         return config, inputs
@@ -101,24 +121,6 @@ class _StandIn:
         return model._sample(
             input_ids, logits_processor, stopping_criteria, config, synced_gpus, streamer, **inputs
         )
-
-    def _current_plan(self) -> Plan:
-        kept, model = self._kept, self._model
-        with kept.lock:
-            autocast = autocast_dtype(model)
-            if kept.fingerprint is None or not kept.fingerprint.holds() or autocast != kept.autocast:
-                kept.forget()
-                kept.autocast = autocast
-                try:
-                    kept.plan = Plan(model, autocast)
-                except Unservable as reason:
-                    kept.plan = str(reason)
-                self._report.decide_generate(kept.plan if isinstance(kept.plan, str) else None)
-                kept.fingerprint = Fingerprint(model)
-            plan = kept.plan
-        if not isinstance(plan, Plan):
-            raise _Declined(plan)
-        return plan
 
     def _prompts(self, request: Request, inputs: dict[str, Any]) -> Prompts:
         model, plan = self._model, self._plan
