@@ -29,10 +29,10 @@ def main(name: str, steps: int) -> None:
         num_attention_heads=4,
     )
     student = AutoModelForCausalLM.from_config(config).to(device)
-    optimizer = torch.optim.AdamW(student.parameters(), lr=1e-3)
+    optimizer = torch.optim.AdamW(student.parameters(), lr=3e-3)
 
     text = topics["specialnames"]  # a chapter of Python's reference manual
-    tokens = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids[0]
+    tokens = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt", verbose=False).input_ids[0]
     rows = tokens.unfold(0, LENGTH, LENGTH).to(device)
 
     for step in range(steps):
@@ -40,14 +40,15 @@ def main(name: str, steps: int) -> None:
         with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
             with torch.no_grad():
                 teacher_hidden = teacher.base_model(batch).last_hidden_state
-            per_token = linear_divergence(
+            divergence = linear_divergence(
                 student.base_model(batch).last_hidden_state,
                 student.get_output_embeddings().weight,
                 teacher_hidden,
                 teacher.get_output_embeddings().weight,
                 temperature=TEMPERATURE,
+                reduction="mean",
             )
-        loss = per_token.mean() * TEMPERATURE**2
+        loss = divergence * TEMPERATURE**2
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()

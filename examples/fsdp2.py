@@ -34,7 +34,7 @@ def main(name: str, steps: int) -> None:
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5)
 
     text = topics["specialnames"]  # a chapter of Python's reference manual
-    tokens = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids[0]
+    tokens = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt", verbose=False).input_ids[0]
     rows = tokens.unfold(0, LENGTH, LENGTH).to(mesh.device_type)
 
     for step in range(steps):

@@ -18,7 +18,7 @@ def share_of_digits(completions: list[str], **_: object) -> list[float]:
 
 
 def main(name: str, steps: int) -> None:
-    prompts = Dataset.from_dict({"prompt": [f"What is {n} plus {3 * n}?" for n in range(1, 65)]})
+    prompts = Dataset.from_dict({"prompt": [f"The sum of {n} and {3 * n} is" for n in range(1, 65)]})
     with tempfile.TemporaryDirectory() as folder:
         config = GRPOConfig(
             folder,

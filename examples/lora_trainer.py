@@ -23,7 +23,7 @@ def main(name: str, steps: int) -> None:
     report = logitless.patch(model)
 
     text = topics["specialnames"]  # a chapter of Python's reference manual
-    tokens = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids[0]
+    tokens = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt", verbose=False).input_ids[0]
     rows = [{"input_ids": row, "labels": row} for row in tokens.unfold(0, LENGTH, LENGTH)]
 
     with tempfile.TemporaryDirectory() as folder:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from integrations.launching import run_on_cpu, torchrun
-from integrations.tiny_models import save_tiny
+from integrations.tiny_models import save_tiny, tiny
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -33,10 +33,13 @@ def test_grpo(model):
     assert_fused(printed, 2)
 
 
-def test_distillation(model):
-    printed = run_on_cpu(EXAMPLES / "distillation.py", "--model", model)
+def test_distillation(tmp_path):
+    teacher = tiny()
+    teacher.get_input_embeddings().weight.data += 10  # now it favours the same tokens everywhere
+    teacher.save_pretrained(save_tiny(tmp_path))
+    printed = run_on_cpu(EXAMPLES / "distillation.py", "--model", tmp_path)
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", printed)]
-    assert len(losses) == 10 and 0 < losses[-1] < losses[0]
+    assert len(losses) == 10 and 0 < losses[-1] < losses[0] / 2
 
 
 def test_fsdp2(model):
