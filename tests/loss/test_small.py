@@ -1,9 +1,9 @@
-"""The short way that a small, plain cross-entropy takes on a GPU."""
+"""The short way that a small loss takes on a GPU."""
 
 import pytest
 import torch
 from judging import assert_same_bits, call, check, dense_routes, outcome, trainable
-from problems import biased, ignoring, peaked
+from problems import biased, ignoring, normal, peaked
 from torch.utils.checkpoint import checkpoint
 
 from logitless import linear_cross_entropy
@@ -16,7 +16,7 @@ def small(kernels, monkeypatch):
 
 
 @pytest.mark.parametrize("frozen", [(), ("bias",), ("weight", "bias"), ("hidden", "bias")], ids=str)
-@pytest.mark.parametrize("reduction", ["mean", "sum"])
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 def test_it_is_faithful_and_makes_no_job(reduction, frozen):
     problem = ignoring(biased(peaked(70, 32, 301))) | {"reduction": reduction, "logit_scale": 0.9}
     with dense_routes() as steps:
@@ -27,6 +27,14 @@ def test_it_is_faithful_and_makes_no_job(reduction, frozen):
 @pytest.mark.parametrize("shape", [(1, 8, 3), (129, 136, 257), (300, 1030, 130)], ids=str)
 def test_sizes_around_a_tile(shape):
     check("dense", peaked(*shape))
+
+
+@pytest.mark.parametrize("used", [["log_probs"], ["lse"], ["log_probs", "entropy", "lse"]], ids=str)
+def test_log_probs_with_any_of_their_gradients(used):
+    upstream = {name: normal(70, seed=seed) for seed, name in enumerate(used)}
+    with dense_routes() as steps:
+        check("dense", ignoring(peaked(70, 32, 301)) | {"entropy": True}, op="log_probs", upstream=upstream)
+    assert steps == []
 
 
 def test_the_mean_of_no_tokens_is_zero():

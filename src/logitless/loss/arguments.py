@@ -9,7 +9,7 @@ from torch import Tensor
 
 from logitless.head import Head, check_tensor
 from logitless.loss.dispatch import METHODS
-from logitless.loss.operation import Operands, Options
+from logitless.loss.request import Operands, Options
 
 _REDUCTIONS = ("mean", "sum", "none")
 _LABEL_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)

@@ -10,7 +10,7 @@ from logitless.head import check_tensor, checked_head
 from logitless.loss import operation, sharded
 from logitless.loss.arguments import checked_options, labelled_operands
 from logitless.loss.objective import CrossEntropy, smoothing_weights
-from logitless.loss.operation import Operands, Options
+from logitless.loss.request import Operands, Options
 
 
 def linear_cross_entropy(

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from logitless.kernels.tiles import tiles_for
 from logitless.loss import dense
-from logitless.loss.job import STAT_COLUMNS, Backward, Gradients, Job
+from logitless.loss.job import STAT_COLUMNS, Backward, Gradients, Job, Needs
 from logitless.loss.record import announce
+from logitless.loss.request import Operands, Options
 from logitless.loss.selftest import Variant, dense_blocks, obstacle
 
 T = TypeVar("T")
@@ -41,6 +42,23 @@ def in_engine(device: torch.device, run: Callable[..., T], *arguments: Any) -> T
         with torch.autocast(device.type, enabled=False):
             return run(*arguments)
     return run(*arguments)
+
+
+def takes_short_way(needs: Needs, given: Operands, options: Options) -> bool:
+    """Whether `small.py` serves."""
+    _, weight, bias, _, up, labels, class_weight, _, teacher, _ = given
+    if up is not None or class_weight is not None or teacher is not None or options.method == "screened":
+        return False
+    if (
+        options.label_smoothing
+        or options.z_loss
+        or options.workspace_mib
+        or not is_small(labels, *weight.shape)
+    ):
+        return False
+    plain = (labels.device, weight.dtype, None if bias is None else bias.dtype, options.softcap is not None)
+    variant = Variant(*plain, False, needs.head, options.entropy, options.argmax)
+    return obstacle("small", variant) is None
 
 
 def is_small(labels: Tensor, vocab: int, dim: int) -> bool:
@@ -98,7 +116,9 @@ def _may_screen(job: Job, forced: bool) -> bool:
         return False
     if job.count == 0 or head.vocab < 1024 or head.scale == 0 or head.teacher is not None:
         return False
-    if not forced and not (_screen_pays(job, 5000 / head.vocab) and tiles_for(job.device).fast_int8):
+    if not forced and not (
+        _screen_pays(job, 5000 / head.vocab, probed=False) and tiles_for(job.device).fast_int8
+    ):
         return False
     if _capturing(job) or obstacle("screened", Variant.of(job)) is not None:
         return False
@@ -117,7 +137,7 @@ def _screened(job: Job, forced: bool) -> tuple[Job, tuple[Tensor, Backward] | No
         check_labels(job.tokens.labels, job.tokens.ignore_index, job.head.vocab)
     if counted < job.count:
         job = job._replace(active=begun.opening.found.tokens[:counted])
-    if counted == 0 or not (density >= 0 if forced else _screen_pays(job, density)):
+    if counted == 0 or not (density >= 0 if forced else _screen_pays(job, density, probed=True)):
         return job, None
     announce("screened")
     stats, backward = engine.forward(job, begun, engine.room_for(job), forced)
@@ -137,12 +157,15 @@ def _screened_backward(attempts: list[Any], job: Job, grad: Any) -> Gradients:
     return dense.backward_from(result.stats, job, dense_blocks(Variant.of(job)), grad)
 
 
-def _screen_pays(job: Job, density: float) -> bool:
+def _screen_pays(job: Job, density: float, probed: bool) -> bool:
     """Compare the engines' costs on an H100, in units of one dense product."""
     # Per-token results must not depend on whether gradients are wanted.
     head, sums = job.head, job.needs.hidden + job.needs.head if job.objective.scalar else 1
     millisecond = _MULTIPLY_ADDS_PER_MS / (job.count * head.vocab * head.dim)
+    probe = 260 / job.count + 0.15 * millisecond
+    int8 = 0.44 + 180 / head.dim + (240 + 500 * sums) / job.count  # with the other passes over the head
     exact = 1.4 * 4096 / head.vocab + density * (0.5 + 2.8 * sums)
-    device_cost = 0.65 + 350 / head.dim + exact + 0.7 * millisecond
-    host_cost = (2.6 + 0.8 * sums) * millisecond  # its many launches
-    return max(device_cost, host_cost) < 1.1 + 150 / head.dim + sums
+    # Until it has run, the probe counts twice, since it may advise against the screen.
+    device_cost = int8 + exact + 0.35 * millisecond + (0 if probed else 2 * probe)
+    host_cost = (2.0 + 0.55 * sums) * millisecond
+    return max(device_cost, host_cost) < 1.1 + 350 / head.dim + sums

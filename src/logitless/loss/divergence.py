@@ -6,7 +6,7 @@ from torch import Tensor
 from logitless.head import check_tensor, checked_head
 from logitless.loss import operation
 from logitless.loss.arguments import checked_options, cooled
-from logitless.loss.operation import Operands
+from logitless.loss.request import Operands
 
 
 def linear_divergence(

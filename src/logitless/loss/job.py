@@ -23,8 +23,6 @@ STAT_COLUMNS = 9
 # A head with a teacher has these in place of the label's statistics.
 DIVERGENCE, TEACHER_LSE, MEAN_LOG_RATIO = NLL, MISS, LABEL_LOGIT
 
-NO_SECOND_DERIVATIVE = "logitless's losses have no second derivative; do not pass create_graph=True"
-
 Span = slice | Tensor  # some of a job's tokens
 
 

@@ -1,95 +1,43 @@
 """The engines' place in autograd and in compiled graphs: one operation serves every loss."""
 
 import math
+from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from logitless.head import Head
 from logitless.loss import dispatch, ticket
-from logitless.loss.job import NO_SECOND_DERIVATIVE, Asked, Backward, Job, Needs, Tokens
+from logitless.loss.job import Asked, Job, Needs, Tokens
 from logitless.loss.objective import RESULT_COLUMNS, CrossEntropy, Statistics
 from logitless.loss.record import announce
-from logitless.loss.selftest import Variant, obstacle
-
-
-class Operands(NamedTuple):
-    """Flattened to `[tokens, ...]`. The first five are differentiable, in the order of `Needs`."""
-
-    hidden: Tensor
-    weight: Tensor
-    bias: Tensor | None
-    features: Tensor | None
-    up: Tensor | None
-    labels: Tensor
-    class_weight: Tensor | None = None  # with `statistics`, the weights of the logit sum
-    teacher_hidden: Tensor | None = None
-    teacher_weight: Tensor | None = None
-    teacher_bias: Tensor | None = None
-
-
-class Options(NamedTuple):
-    scale: float
-    softcap: float | None
-    ignore_index: int
-    method: str
-    workspace_mib: float | None
-    reduction: str = "none"
-    label_smoothing: float = 0.0
-    z_loss: float = 0.0
-    statistics: bool = False  # return `RESULT_COLUMNS` in place of a loss
-    entropy: bool = False
-    argmax: bool = False
-    beta: float = 0.0
-    teacher_scale: float = 1.0
-    teacher_softcap: float | None = None
-
+from logitless.loss.request import Operands, Options, PullBack
 
 _OPERANDS = len(Operands._fields)
+_NO_SECOND_DERIVATIVE = "logitless's losses have no second derivative; do not pass create_graph=True"
 
 
 def run(operands: Operands, options: Options) -> tuple[Tensor, ...]:
     recording = torch.is_grad_enabled()
     needs = [recording and x is not None and x.requires_grad for x in operands[:5]]
-    if not torch.compiler.is_compiling() and _small(operands, options, needs[1] or needs[2]):
-        from logitless.loss.small import SmallLoss
-
-        announce("dense")
-        return (SmallLoss.apply(*operands[:3], operands.labels, options, Needs(*needs)),)
     return _Loss.apply(needs, options, *operands)
 
 
-def _small(operands: Operands, options: Options, trains_head: bool) -> bool:
-    """Whether `small.py` serves."""
-    hidden, weight, bias, _, up, labels, class_weight, _, teacher, _ = operands
-    if options.reduction == "none" or options.label_smoothing or options.z_loss or options.workspace_mib:
-        return False
-    if options.method == "screened" or up is not None or class_weight is not None or teacher is not None:
-        return False
-    if not (
-        dispatch.is_small(labels, *weight.shape) and all(map(_is_packed, (hidden, weight, bias, labels)))
-    ):
-        return False
-    bias_dtype, capped = None if bias is None else bias.dtype, options.softcap is not None
-    return (
-        obstacle("small", Variant(labels.device, weight.dtype, bias_dtype, capped, False, trains_head))
-        is None
+def _packed(operands: Iterable[Any]) -> Operands:
+    """Contiguous and aligned, as vector loads and the copy engine need."""
+    return Operands._make(
+        [
+            x
+            if x is None or (x.is_contiguous() and x.data_ptr() % 16 == 0)
+            else x.clone(memory_format=torch.contiguous_format)
+            for x in operands
+        ]
     )
 
 
-def _is_packed(x: Tensor | None) -> bool:
-    """Contiguous and aligned, as vector loads and the copy engine need."""
-    return x is None or (x.is_contiguous() and x.data_ptr() % 16 == 0)
-
-
-def _packed(x: Any) -> Any:
-    return x if _is_packed(x) else x.clone(memory_format=torch.contiguous_format)
-
-
-def _job(needs: list[bool], arguments: tuple[Any, ...]) -> tuple[Job, str]:
-    given, options = Operands(*map(_packed, arguments[:_OPERANDS])), Options(*arguments[_OPERANDS:])
+def _job(needs: Needs, given: Operands, options: Options) -> Job:
     teacher = None
     if given.teacher_weight is not None:
         teacher = Head(
@@ -106,30 +54,48 @@ def _job(needs: list[bool], arguments: tuple[Any, ...]) -> tuple[Job, str]:
         )
     asked = Asked(objective.entry_weights, options.entropy, options.argmax, options.beta)
     workspace = None if options.workspace_mib is None else math.ceil(options.workspace_mib * 2**20)
-    return Job(head, tokens, objective, Needs(*needs), asked, workspace), options.method
+    return Job(head, tokens, objective, needs, asked, workspace)
 
 
-def _evaluate(job: Any, method: str) -> tuple[list[Tensor], Backward]:
-    stats, backward = dispatch.forward(job, method)
-    results, pull_back = job.objective.results(stats, job.tokens.labels)
-    return results, lambda job, grads: backward(job, pull_back(grads))
+def _evaluate(needs: Needs, given: Operands, options: Options) -> tuple[list[Tensor], PullBack]:
+    if dispatch.takes_short_way(needs, given, options):
+        from logitless.loss import small
+
+        announce("dense")
+        return small.evaluate(needs, given, options)
+    job: Any = _job(needs, given, options)
+    stats, backward = dispatch.forward(job, options.method)
+    results, to_upstream = job.objective.results(stats, given.labels)
+    return results, lambda given, grads: backward(_job(needs, given, options), to_upstream(grads))
 
 
-def _forward(needs: list[bool], *arguments: Any) -> list[Tensor]:
+def _forward(needs: list[bool], operands: Iterable[Any], options: Options) -> list[Tensor]:
     """A ticket for the backward pass, and then the results."""
-    job, method = _job(needs, arguments)
-    results, backward = dispatch.in_engine(job.device, _evaluate, job, method)
-    return [ticket.issue(backward if any(needs) else None, job.device), *results]
+    given = _packed(operands)
+    device = given.labels.device
+    results, pull_back = dispatch.in_engine(device, _evaluate, Needs(*needs), given, options)
+    return [ticket.issue(pull_back if any(needs) else None, device), *results]
 
 
-def _backward(grads: list[Tensor | None], issued: Tensor, needs: list[bool], *arguments: Any) -> list[Tensor]:
+def _backward(
+    grads: list[Tensor | None], issued: Tensor, needs: list[bool], operands: Iterable[Any], options: Options
+) -> list[Tensor]:
     """The gradients that are needed."""
-    job, method = _job(needs, arguments)
-    backward = ticket.redeem(issued) or dispatch.in_engine(job.device, _evaluate, job, method)[1]
-    gradients = dispatch.in_engine(job.device, backward, job, grads)
-    if gradients.bias is not None:
-        gradients = gradients._replace(bias=gradients.bias.view(-1).to(arguments[2].dtype))
+    given = _packed(operands)
+    device = given.labels.device
+    pull_back = (
+        ticket.redeem(issued) or dispatch.in_engine(device, _evaluate, Needs(*needs), given, options)[1]
+    )
+    gradients = dispatch.in_engine(device, pull_back, given, grads)
+    if gradients.bias is not None and given.bias is not None:
+        gradients = gradients._replace(bias=gradients.bias.view(-1).to(given.bias.dtype))
     return [gradient for gradient in gradients if gradient is not None]
+
+
+def _flat(run: Callable[..., list[Tensor]], leading: int) -> Callable[..., list[Tensor]]:
+    """`run` as an op takes it: with each operand and option as an argument of its own."""
+    last = leading + _OPERANDS
+    return lambda *arguments: run(*arguments[:leading], arguments[leading:last], Options(*arguments[last:]))
 
 
 def _schema() -> str:
@@ -145,9 +111,11 @@ def _schema() -> str:
 
 
 _opaque: Any = partial(torch.library.custom_op, mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
-_forward_op = _opaque("logitless::loss", _forward, schema=f"({_schema()}) -> Tensor[]")
+_forward_op = _opaque("logitless::loss", _flat(_forward, 1), schema=f"({_schema()}) -> Tensor[]")
 _backward_op = _opaque(
-    "logitless::loss_backward", _backward, schema=f"(Tensor?[] grads, Tensor ticket, {_schema()}) -> Tensor[]"
+    "logitless::loss_backward",
+    _flat(_backward, 3),
+    schema=f"(Tensor?[] grads, Tensor ticket, {_schema()}) -> Tensor[]",
 )
 
 
@@ -175,7 +143,9 @@ class _Loss(torch.autograd.Function):
         ctx: Any, needs: list[bool], options: Options, *operands: Tensor | None
     ) -> tuple[Tensor, ...]:
         compiling = torch.compiler.is_compiling()
-        issued, *results = (_forward_op if compiling else _forward)(needs, *operands, *options)
+        issued, *results = (
+            _forward_op(needs, *operands, *options) if compiling else _forward(needs, operands, options)
+        )
         ctx.save_for_backward(issued, *operands)
         ctx.needs, ctx.options = needs, options
         if options.statistics and not compiling:
@@ -186,20 +156,11 @@ class _Loss(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         compiling = torch.compiler.is_compiling()
         if torch.is_grad_enabled() and not compiling:
-            raise RuntimeError(NO_SECOND_DERIVATIVE)
+            raise RuntimeError(_NO_SECOND_DERIVATIVE)
         issued, *operands = ctx.saved_tensors
-        found = iter(
-            (_backward_op if compiling else _backward)(
-                list(grads), issued, ctx.needs, *operands, *ctx.options
-            )
-        )
-        return (
-            None,
-            None,
-            *[next(found) if need else None for need in ctx.needs],
-            None,
-            None,
-            None,
-            None,
-            None,
-        )
+        if compiling:
+            found = iter(_backward_op(list(grads), issued, ctx.needs, *operands, *ctx.options))
+        else:
+            found = iter(_backward(list(grads), issued, ctx.needs, operands, ctx.options))
+        gradients = [next(found) if need else None for need in ctx.needs]
+        return None, None, *gradients, *[None] * (_OPERANDS - len(gradients))

@@ -11,8 +11,21 @@ from logitless.head import DTYPES, Head
 from logitless.kernels.support import on_device, unsupported
 from logitless.loss import dense, portable, reference, teacher_blocks
 from logitless.loss.blocks import Blocks
-from logitless.loss.job import ARGMAX, ENTROPY, LOGIT_SUM, LSE, NLL, Asked, Gradients, Job, Needs, Tokens
-from logitless.loss.objective import Statistics
+from logitless.loss.job import (
+    ARGMAX,
+    ENTROPY,
+    LOGIT_SUM,
+    LSE,
+    NLL,
+    STAT_COLUMNS,
+    Asked,
+    Gradients,
+    Job,
+    Needs,
+    Tokens,
+)
+from logitless.loss.objective import RESULT_COLUMNS, Statistics
+from logitless.loss.request import Operands, Options
 from logitless.verify.rule import SCREENED_GRADIENT_ERROR, Comparison, compare
 from logitless.verify.selftest import Check, first_use, rehearsed
 
@@ -97,7 +110,7 @@ def self_test(engine: str, variant: Variant) -> dict[str, Comparison]:
     weights = torch.randn(
         _TOKENS, generator=torch.Generator("cpu").manual_seed(1), device="cpu", dtype=torch.float32
     )
-    if engine == "small":  # it takes one gradient for all tokens
+    if engine == "small":  # a mean takes one gradient for all tokens
         weights = weights[0].expand(_TOKENS)
     truth = _by_reference(on_cpu, torch.float64, weights)
     # Stock's 16-bit error is the same anywhere, and the CPU spares loading its GPU kernels.
@@ -177,7 +190,7 @@ def _outcomes(engine: str, job: Job, upstream: list[Tensor | None]) -> dict[str,
         begun = rehearsed(partial(begin, job), job.device)
         routes = {"": partial(forward, job, begun, room=2**19, forced=True)}
     elif engine == "small":
-        routes = {"": partial(_small, job)}
+        routes = {"": partial(_small, job, "none"), "mean ": partial(_small, job, "mean")}
     else:
         blocks = _blocks(engine, job.head.teacher is not None)
         tight = job._replace(workspace=2**19 if engine == "dense" else 2**20)
@@ -193,17 +206,24 @@ def _outcomes(engine: str, job: Job, upstream: list[Tensor | None]) -> dict[str,
     return run() if engine == "portable" else rehearsed(run, job.device)
 
 
-def _small(job: Job) -> tuple[Tensor, Callable[[Job, Any], Gradients]]:
-    """The mean, made to look like a table of statistics and a sum."""
+def _small(job: Job, reduction: str) -> tuple[Tensor, Callable[[Job, Any], Gradients]]:
+    """Its results as a table of statistics. A mean must agree with the table, and stands for a sum."""
     from logitless.loss import small
 
-    kept = small.forward(None, job.head, job.tokens, True, True)
-    assert kept.loss is not None
-    stats = kept.stats.clone()
-    stats[:, NLL] *= kept.loss * job.count / stats[:, NLL].sum()
-    return stats, lambda job, grads: small.backward(
-        job.head, job.tokens, kept, grads[0][0] * job.count, job.needs
+    (weight, bias, scale, softcap, *_), (hidden, labels, ignore_index, *_) = job.head, job.tokens
+    given = Operands(hidden, weight, bias, None, None, labels)
+    asked: dict[str, Any] = {"entropy": job.asked.entropy, "argmax": job.asked.argmax}
+    options = Options(scale, softcap, ignore_index, "dense", None, statistics=True, **asked)
+    columns, pull_back = small.evaluate(job.needs, given, options)
+    stats = columns[0].new_zeros(_TOKENS, STAT_COLUMNS)
+    stats[:, RESULT_COLUMNS] = torch.stack(columns, 1)
+    if reduction == "none":
+        return stats, lambda _, grads: pull_back(given, grads)
+    (mean,), pull_back = small.evaluate(
+        job.needs, given, options._replace(statistics=False, reduction="mean")
     )
+    stats[:, NLL] *= mean * job.count / columns[0].sum()
+    return stats, lambda _, grads: pull_back(given, [grads[0][0] * job.count])
 
 
 def _job(variant: Variant, device: torch.device) -> Job:

@@ -15,7 +15,7 @@ from logitless.head import is_dtensor
 from logitless.loss import operation
 from logitless.loss.dispatch import check_labels
 from logitless.loss.job import ARGMAX, COUNTED, ENTROPY, LOGIT_SUM, LSE, NLL, STAT_COLUMNS
-from logitless.loss.operation import Operands, Options
+from logitless.loss.request import Operands, Options
 
 
 class Shard(NamedTuple):

@@ -1,5 +1,7 @@
 """What `small.py` does in Triton only because PyTorch's calls take the host longer than the work takes."""
 
+from typing import Any, NamedTuple
+
 import torch
 import triton.language as tl
 from torch import Tensor
@@ -7,9 +9,10 @@ from torch import Tensor
 from logitless.kernels.launch import kernel
 from logitless.kernels.product import ROWS
 from logitless.kernels.tiles import ceil_div, round_up, tiles_for
+from logitless.loss.objective import RESULT_COLUMNS
 from logitless.loss.token_kernels import COUNTED, NLL, STAT_COLUMNS
 
-_BLOCK = tl.constexpr(1024)
+_BLOCK, _RESULT_COLUMNS = tl.constexpr(1024), tl.constexpr(RESULT_COLUMNS)
 
 
 @kernel("tokens", "averaged")
@@ -26,11 +29,48 @@ def _total(
     tl.store(share, tl.div_rn(1.0, count))
 
 
-def total(stats: Tensor, averaged: bool) -> tuple[Tensor, Tensor]:
-    """The sum or mean of the losses, and each one's share in it."""
+@kernel("tokens")
+def _columns(
+    stats: tl.tensor,
+    tokens: tl.tensor,
+    nll: tl.tensor,
+    lse: tl.tensor,
+    entropy: tl.tensor,
+    logit_sum: tl.tensor,
+    argmax: tl.tensor,
+    top_logit: tl.tensor,
+) -> None:
+    t, targets = (
+        tl.program_id(0) * ROWS + tl.arange(0, ROWS),
+        (nll, lse, entropy, logit_sum, argmax, top_logit),
+    )
+    for i in tl.static_range(len(targets)):
+        tl.store(
+            targets[i] + t, tl.load(stats + t * STAT_COLUMNS + _RESULT_COLUMNS[i], t < tokens), t < tokens
+        )
+
+
+class Results(NamedTuple):
+    """As in `RESULT_COLUMNS`. A sum or a mean has only the first."""
+
+    nll: Tensor
+    lse: Any = None
+    entropy: Any = None
+    logit_sum: Any = None
+    argmax: Any = None
+    top_logit: Any = None
+
+
+def results(stats: Tensor, reduction: str) -> tuple[Results, Tensor | None]:
+    """And each token's share in a sum or a mean."""
+    count = stats.shape[0]
+    if reduction == "none":
+        columns = Results(*(stats.new_empty(count) for _ in RESULT_COLUMNS))
+        _columns[(ceil_div(count, ROWS.value),)](stats, count, *columns)
+        return columns, None
     loss, share = stats.new_empty(()), stats.new_empty(())
-    _total[(1,)](stats, stats.shape[0], int(averaged), loss, share)
-    return loss, share
+    _total[(1,)](stats, count, int(reduction == "mean"), loss, share)
+    return Results(loss), share
 
 
 @kernel("height", "depth")
@@ -54,7 +94,7 @@ def _back_product(
     )
     sums = tl.zeros((ROWS, COLS), tl.float32)
     for start in range(first, tl.minimum(first + span, depth), STEP):
-        k = start + tl.arange(0, STEP)  # the block's rows are padded with zeros to whole tiles
+        k = start + tl.arange(0, STEP)  # the block's rows are padded to whole tiles
         if TRANSPOSED:
             left = tl.load(block + k[None, :] * padded + i[:, None], (k < depth)[None, :], 0.0)
         else:
@@ -75,7 +115,9 @@ def _gather_splits(
     row = tl.zeros((_BLOCK,), tl.float32)
     for split in range(splits):
         row += tl.load(sums + (split * tl.num_programs(0) + t) * dim + d, d < dim, 0.0)
-    tl.store(out + t * dim + d, (row * tl.load(factors + t)).to(out.dtype.element_ty), d < dim)
+    if factors is not None:
+        row *= tl.load(factors + t)
+    tl.store(out + t * dim + d, row.to(out.dtype.element_ty), d < dim)
 
 
 def _launch(block: Tensor, matrix: Tensor, out: Tensor, span: int, transposed: bool) -> None:
@@ -92,7 +134,7 @@ def weight_gradient(block: Tensor, scaled_hidden: Tensor, vocab: int) -> Tensor:
     return out
 
 
-def hidden_gradient(block: Tensor, factors: Tensor, weight: Tensor) -> Tensor:
+def hidden_gradient(block: Tensor, factors: Tensor | None, weight: Tensor) -> Tensor:
     """Few tokens make few tiles, so the vocabulary is split among the multiprocessors."""
     (vocab, dim), count = weight.shape, len(block)
     tiles = ceil_div(count, ROWS.value) * ceil_div(dim, ROWS.value)

@@ -8,18 +8,18 @@ It is only a shortcut: a ticket that was copied or already redeemed is blank, an
 import torch
 from torch import Tensor
 
-from logitless.loss.job import Backward
+from logitless.loss.request import PullBack
 
 
 def blank(device: torch.device) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=device)
 
 
-def issue(backward: Backward | None, device: torch.device) -> Tensor:
+def issue(backward: PullBack | None, device: torch.device) -> Tensor:
     ticket = blank(device)
     vars(ticket.untyped_storage())["logitless_backward"] = backward
     return ticket
 
 
-def redeem(ticket: Tensor) -> Backward | None:
+def redeem(ticket: Tensor) -> PullBack | None:
     return vars(ticket.untyped_storage()).pop("logitless_backward", None)

@@ -23,6 +23,8 @@ from logitless.loss.token_kernels import Partials, summarize
 # labels are usually missed. Per-token results, whose errors do not average out, take the lower figure.
 _FAINT, _PER_TOKEN_FAINT = 2.0**-8.5, 2.0**-11
 _LIST_SHARES = 16
+# From here on the first pass is so small a part that it may start before the verdict, and be wasted.
+_EAGER_VOCAB = 100_000
 _DEFAULT_WORKSPACE = 256 * 2**20
 
 
@@ -59,7 +61,8 @@ class _Opening(NamedTuple):
     found: Probe
     # By column: the sampled pieces, the hot pieces, the shares of the large cold entries, the tail.
     partials: Partials
-    stands_for: Tensor
+    first: tail.FirstPass
+    first_entries: Tensor
 
 
 class Begun(NamedTuple):
@@ -68,7 +71,7 @@ class Begun(NamedTuple):
 
 
 def begin(job: Job) -> Begun:
-    """Probe, and give the device what every token needs, to work on while the host weighs the verdict."""
+    """Probe, and leave the device some work for while the host weighs the verdict."""
     job, vocab = job._replace(active=None), job.head.vocab
     first_look = look(None, job)
     fetched, order = fetch(first_look.report), first_look.keys.argsort(stable=True)
@@ -81,17 +84,16 @@ def _open(_: None, job: Job, first_look: Look, order: Tensor, first: tail.FirstP
     found, entries = arrange(job, first_look, order, first.positions)
     pieces = entries.shape[0] // ROWS
     partials = Partials.like(found.frames.new_empty(job.count, pieces + _LIST_SHARES + 1), job.asked)
-    listed_lse(
-        job,
-        found.tokens,
-        ceil_div(job.count, ROWS),
-        partials,
-        range(pieces),
-        entries,
-        first.edges,
-        shared=True,
-    )
-    return _Opening(found, partials, first.stands_for)
+    opening = _Opening(found, partials, first, entries)
+    if job.head.vocab >= _EAGER_VOCAB:
+        _first_pass(job, opening)
+    return opening
+
+
+def _first_pass(job: Job, opening: _Opening) -> None:
+    found, partials, first, entries = opening
+    tiles, columns = ceil_div(job.count, ROWS), range(entries.shape[0] // ROWS)
+    listed_lse(job, found.tokens, tiles, partials, columns, entries, first.edges, shared=True)
 
 
 def forward(
@@ -120,9 +122,11 @@ def _hot_columns(found: Probe) -> range:
 
 @replayed
 def _scan(faint: float, job: Job, opening: _Opening, tiles: int, room: int) -> _Scanned:
-    found, partials, stands_for = opening
+    found, partials, first, _ = opening
+    if job.head.vocab < _EAGER_VOCAB:
+        _first_pass(job, opening)
     hot_stats = summarize(job.head, job.tokens, partials, _hot_columns(found))
-    references, bars = tail.reference(job, found, tiles, hot_stats, partials.lse, stands_for, faint)
+    references, bars = tail.reference(job, found, tiles, hot_stats, partials.lse, first.stands_for, faint)
     return _Scanned(hot_stats, references, bars, screen(job, found, references, bars, room))
 
 
