@@ -19,11 +19,11 @@ def route(engine, monkeypatch):
     if engine != "portable":
         monkeypatch.setattr("logitless.sampling.denoising.engine.SLICE", 512)
 
-    def run(hidden, weight, bits=8, bias=None, logit_scale=1.0, softcap=None, **options):
+    def run(hidden, weight, bias=None, logit_scale=1.0, softcap=None, **options):
         head = {"bias": bias, "logit_scale": logit_scale, "softcap": softcap}
         with poisoned_buffers():
             if engine == "screened":
-                return denoise(hidden, PackedHead(weight, bits=bits, **head), method="screened", **options)
+                return denoise(hidden, PackedHead(weight, bits=8, **head), method="screened", **options)
             return denoise(hidden, weight, **head, **options)
 
     return run
@@ -50,12 +50,12 @@ def test_the_definition_is_softmax_times_the_embeddings():
 
 
 @pytest.mark.parametrize(
-    ("rows", "dim", "vocab", "spread", "dtype", "bits"),
-    [(9, 300, 1300, 4.0, BF16, 6), (3, 67, 507, 0.3, torch.float16, 8), (1, 32, 1, 1.0, BF16, 8)],
+    ("rows", "dim", "vocab", "spread", "dtype"),
+    [(9, 300, 1300, 4.0, BF16), (3, 67, 507, 0.3, torch.float16), (1, 32, 1, 1.0, BF16)],
 )
-def test_ragged_sizes_peaked_and_flat(route, rows, dim, vocab, spread, dtype, bits):
+def test_ragged_sizes_peaked_and_flat(route, rows, dim, vocab, spread, dtype):
     hidden, weight = problem(rows, dim, vocab, spread, dtype)
-    ours = route(hidden, weight, bits=bits, temperature=0.6, seed=3, step=2)
+    ours = route(hidden, weight, temperature=0.6, seed=3, step=2)
     assert_faithful(ours, Head(weight), hidden, temperature=0.6, seed=3, step=2)
 
 

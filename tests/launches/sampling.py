@@ -18,6 +18,6 @@ def launch():
         narrow.sample(hidden[:1])
         loaded = PackedHead(weight, bits=8, bias=weight[0], softcap=30.0)
         loaded.sample(hidden, suppress=flags, seen=flags, repetition_penalty=1.2)
-        for head in (weight, narrow, loaded):
+        for head in (weight, loaded):
             denoise(hidden, head, temperature=0.5)
     canvas_selftest.self_test("", torch.device("cpu"))

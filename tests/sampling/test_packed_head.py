@@ -84,9 +84,10 @@ def test_the_screen_spares_most_of_the_head_unless_all_mass_is_needed(kernels, f
 def test_a_screen_that_keeps_losing_is_tried_ever_more_rarely(kernels):
     hidden, weight = peaked(1, 64, 300)
     head, screened = PackedHead(weight, bits=8), []
-    for _ in range(7):
+    for _ in range(6):
         screened.append(work_done(head, hidden * 0, temperature=0)[0] > 0)
-    assert screened == [True, True, True, False, True, False, False]
+    assert screened == [True, True, False, False, True, False]
+    head.codes.counters[-1] = 63
     for _ in range(2):  # once resting, and once winning again
         assert head.sample(hidden, temperature=0).tokens == (hidden.double() @ weight.double().T).argmax()
     assert not head.codes.counters.any()
@@ -122,7 +123,7 @@ def test_hidden_states_aligned_with_the_rounding_errors(kernels, bits):
     """The bound is tight: a rival's coded logit is as far above its true one as it can be, or below."""
     hidden, weight = normal(1, 256, dtype=BF16), normal(1300, 256, seed=1, dtype=BF16, spread=1 / 8)
     head = PackedHead(weight, bits=bits)
-    errors = (weight - layout.restored(head.codes)) * head.codes.frame[1] ** 2
+    errors = (weight - layout.restored(head.codes)[:1300]) * head.codes.frame[1] ** 2
     best = (hidden @ weight.T)[0].topk(4).indices
     push = errors[best] / errors[best].norm(dim=1, keepdim=True)
     # Each row favours one entry by a hair, through a direction that the codes cannot see.
@@ -215,7 +216,7 @@ def test_the_default_width_and_its_memory(kernels, monkeypatch):
     monkeypatch.setattr(PackedHead, "repack", lambda *_: None)
     head = PackedHead(weight)
     assert head.bits == 6 and PackedHead(weight, rows=64).bits == 8
-    assert sum(x.nbytes for x in head.codes[:-1]) == PackedHead.extra_bytes(weight) < 0.4 * weight.nbytes
+    assert sum(x.nbytes for x in head.codes[:-1]) == PackedHead.extra_bytes(weight) < 0.41 * weight.nbytes
     assert PackedHead(weight, like=normal(64, 512), rows=64).bits == 16
 
     def full(*_):
@@ -244,7 +245,7 @@ def test_the_self_test_rejects_a_broken_screen(kernels, monkeypatch):
 
     def blind(weight, packed):
         code_head(weight, packed)
-        packed.codes[:, ::2] = 0
+        packed.codes[::2] = 0
 
     code_head = codes.code_head
     monkeypatch.setattr(codes, "code_head", blind)

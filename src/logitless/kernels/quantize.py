@@ -1,8 +1,8 @@
 """Per-row quantization of centred and balanced rows, in eight bits or six.
 
-At six bits a unit of 256 channels is four planes, of which the fourth is not stored. Its codes are multiples
-of four, whose three bit pairs are the low bits of the other planes' codes. Those are chosen knowing their low
-bits, so they are multiplied as they lie, as int8.
+At six bits a row is four quarters, of which the last is not stored. Its codes are multiples of four, whose
+three bit pairs are the low bits of the other quarters' codes. Those are chosen knowing their low bits, so
+they are multiplied as they lie, as int8.
 """
 
 from typing import NamedTuple
@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from logitless.kernels.launch import kernel
-from logitless.kernels.tiles import ceil_div, tiles_for
+from logitless.kernels.tiles import ceil_div, power_of_two, tiles_for
 
 # What quantization learns about each row x is a float32 table `[FACTS, rows]`.
 STEP = tl.constexpr(0)  # the value of one code step
@@ -20,8 +20,8 @@ SHIFT = tl.constexpr(1)  # (x - centre * shift_centring) @ probe + offset
 SIZE = tl.constexpr(2)  # the norm of x - centre * size_centring
 ENERGY = tl.constexpr(3)  # the squared norm of what is coded
 FACTS = 4
-ERROR = tl.constexpr(4)  # only with `bounds`: at least the norm of what the codes lose
-UNIT = tl.constexpr(256)
+# With `bounds`, two more: at least the norms of what the codes lose, and of what is coded.
+ERROR, NORM = tl.constexpr(4), tl.constexpr(5)
 FINE = tl.constexpr(128)  # the steps of a value's second code in one of its first
 
 
@@ -34,7 +34,7 @@ class Frame(NamedTuple):
     shift_centring: float
     size_centring: float
     offsets: Tensor | None = None  # one for each row of the matrix
-    bounds: float | None = None  # asks for ERROR, and for a SIZE that also covers this share of the centre
+    bounds: float | None = None  # asks for ERROR, NORM, and a SIZE that also covers this share of the centre
 
 
 @triton.jit
@@ -44,19 +44,9 @@ def nearest(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def norm_bound(squared: tl.tensor) -> tl.tensor:
+def _norm_bound(squared: tl.tensor) -> tl.tensor:
     """At least the true norm, despite rounding and underflow."""
     return tl.sqrt(squared + 1e-30) * 1.001
-
-
-@triton.jit
-def _six_bit_codes(x: tl.tensor) -> tl.tensor:
-    """Of whole units, in steps. The fourth plane's are among them."""
-    planes = tl.reshape(x, (x.shape[0], x.shape[1] // UNIT, 4, UNIT // 4))
-    plane = tl.arange(0, 4)[None, None, :, None]
-    fourth = tl.sum(tl.where(plane == 3, _six_bits(planes), 0), 2, keep_dims=True)
-    low = tl.where(plane == 3, 0, (fourth >> tl.maximum(4 - 2 * plane, 0)) & 3)
-    return tl.reshape(_six_bits(planes - low) * 4 + low, x.shape)
 
 
 @triton.jit
@@ -74,10 +64,12 @@ def _row(rows: tl.tensor, first: tl.tensor, slot: tl.tensor, count: tl.tensor) -
 
 
 @triton.jit
-def _chunks(first: tl.tensor, k: tl.tensor, dim: tl.tensor, CHUNKS: tl.constexpr) -> tuple[tl.tensor, ...]:
+def _chunks(
+    first: tl.tensor, k: tl.tensor, dim: tl.tensor, CHUNKS: tl.constexpr, SPAN: tl.constexpr
+) -> tuple[tl.tensor, ...]:
     chunks = ()  # type: tuple[tl.tensor, ...]
     for i in tl.static_range(CHUNKS):
-        chunks = chunks + (tl.load(first + i * k.shape[1], k < dim - i * k.shape[1], 0.0),)  # noqa: RUF005
+        chunks = chunks + (tl.load(first + i * SPAN, k < tl.minimum(dim - i * SPAN, SPAN), 0.0),)  # noqa: RUF005
     return chunks
 
 
@@ -105,11 +97,14 @@ def _quantize(
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
     CHUNKS: tl.constexpr,
+    SPAN: tl.constexpr,
+    TILE: tl.constexpr,
+    PLANE: tl.constexpr,
 ) -> None:
-    # A row is a tuple of chunks, so that a width between powers of two wastes few lanes.
+    # A row is a tuple of chunks of `SPAN` channels, so that a width between powers of two wastes few lanes.
     k = tl.arange(0, WIDTH)[None, :]
-    centres, gains = _chunks(centre + k, k, dim, CHUNKS), _chunks(gain + k, k, dim, CHUNKS)
-    probes, both_centres = _chunks(probe + k, k, dim, CHUNKS), tl.zeros((1, WIDTH), tl.float32)
+    centres, gains = _chunks(centre + k, k, dim, CHUNKS, SPAN), _chunks(gain + k, k, dim, CHUNKS, SPAN)
+    probes, both_centres = _chunks(probe + k, k, dim, CHUNKS, SPAN), tl.zeros((1, WIDTH), tl.float32)
     for i in tl.static_range(CHUNKS):
         both_centres += centres[i] * probes[i]
     uncentred_shift = tl.sum(both_centres) * (1 - shift_centring)
@@ -117,15 +112,17 @@ def _quantize(
         squares = tl.zeros((1, WIDTH), tl.float32)
         for i in tl.static_range(CHUNKS):
             squares += centres[i] * centres[i]
-        centre_size = norm_bound(tl.sum(squares)) * bounds
+        centre_size = _norm_bound(tl.sum(squares)) * bounds
 
     slot = tl.program_id(0) * rounds * HEIGHT + tl.arange(0, HEIGHT)
     next_row, row_after = _row(rows, first, slot, count), _row(rows, first, slot + HEIGHT, count)
-    ahead = _chunks(matrix + next_row[:, None] * dim + k, k, dim, CHUNKS)
+    ahead = _chunks(matrix + next_row[:, None] * dim + k, k, dim, CHUNKS, SPAN)
     for turn in range(rounds):
         # The next rows load while these are reduced.
         current, row, next_row = ahead, next_row, row_after
-        ahead = _chunks(matrix + next_row[:, None] * dim + k, k, tl.where(turn + 1 < rounds, dim, 0), CHUNKS)
+        ahead = _chunks(
+            matrix + next_row[:, None] * dim + k, k, tl.where(turn + 1 < rounds, dim, 0), CHUNKS, SPAN
+        )
         row_after = _row(rows, first, slot + 2 * HEIGHT, count)
         sizes = tl.zeros((HEIGHT, WIDTH), tl.float32)
         shifts, energies, peaks = sizes, sizes, sizes
@@ -146,15 +143,25 @@ def _quantize(
         tl.store(fact + fact_stride * SHIFT, shift, live)
         size, energy = tl.sum(sizes, 1), tl.sum(energies, 1)
         tl.store(fact + fact_stride * ENERGY, energy, live)
-        out, errors = codes + slot.to(tl.int64)[:, None] * (DEPTH * code_dim), tl.zeros_like(sizes)
+        out = codes + (slot // TILE).to(tl.int64)[:, None] * (TILE * DEPTH * code_dim)
+        out, errors, steps = out + (slot % TILE * PLANE)[:, None], tl.zeros_like(sizes), (1 / step)[:, None]
+        if BITS == 6:
+            last = _six_bits(coded[3] * steps)
         for i in tl.static_range(CHUNKS):
-            rest, place = coded[i] * (1 / step)[:, None], i * WIDTH + k
-            if BITS == 6:
-                code, place = _six_bit_codes(rest), place // UNIT * (UNIT // 4 * 3) + k % UNIT
-                stored = live[:, None] & (place < code_dim) & (k % UNIT < UNIT // 4 * 3)
+            rest = coded[i] * steps
+            if BITS == 8:
+                code, place = nearest(rest), (i * SPAN + k) // PLANE * (TILE * PLANE) + k % PLANE
+                stored = live[:, None] & (k < code_dim - i * SPAN)
+                tl.store(out + place, code.to(tl.int8), stored)
+            elif i < 3:
+                low = (last >> (4 - 2 * i)) & 3
+                code, place = (
+                    _six_bits(rest - low) * 4 + low,
+                    (k // PLANE * 3 + i) * (TILE * PLANE) + k % PLANE,
+                )
+                tl.store(out + place, code.to(tl.int8), live[:, None] & (k < SPAN))
             else:
-                code, stored = nearest(rest), live[:, None] & (place < code_dim)
-            tl.store(out + place, code.to(tl.int8), stored)
+                code = last * 4
             rest -= code
             if DEPTH == 2:
                 code = nearest(rest * FINE)
@@ -164,9 +171,10 @@ def _quantize(
         if bounds is None:
             tl.store(fact + fact_stride * SIZE, tl.sqrt(size), live)
         else:
-            tl.store(fact + fact_stride * SIZE, norm_bound(size) + centre_size, live)
-            error = norm_bound(tl.sum(errors, 1)) * step + norm_bound(energy) * 2**-18  # with float32's own
+            tl.store(fact + fact_stride * SIZE, _norm_bound(size) + centre_size, live)
+            error = _norm_bound(tl.sum(errors, 1)) * step + _norm_bound(energy) * 2**-18  # with float32's own
             tl.store(fact + fact_stride * ERROR, error, live)
+            tl.store(fact + fact_stride * NORM, _norm_bound(energy), live)
         slot += HEIGHT
 
 
@@ -182,20 +190,28 @@ def quantize(
     """Code `matrix[rows[span]]` into the top of `codes` and `facts[:, span]`. A negative row reads row 0.
 
     `codes` may be wider than the matrix; the excess stands for zeros. At 16 bits each row takes two of
-    `codes`, the second for what the first loses.
+    `codes`, the second for what the first loses. Codes of `[tiles, planes, rows, channels]` are stored in
+    that order, which six bits need: each quarter's first plane, then each one's second, and so on.
     """
-    channels = codes.shape[1] * 8 // min(bits, 8)
-    # A thread takes up to six runs of four.
-    warps = min(16, max(1 + (bits == 6), 1 << ((channels - 1) // 768).bit_length()))
-    width, height = 128 * warps, tiles_for(matrix.device).row_elements // 8192
-    rounds = min(8, ceil_div(len(span), 1024))
+    tile, plane = codes.shape[2:] or (1, 16)
+    code_dim = codes.shape[1] * (plane if codes.ndim == 4 else 1)
+    if bits == 6:
+        chunks, chunk = 4, code_dim // 3
+        width = max(128, power_of_two(chunk))
+    else:  # a thread takes up to six runs of four
+        chunk = width = 128 * min(16, power_of_two(ceil_div(code_dim, 768)))
+        chunks = ceil_div(code_dim, width)
+    height, rounds = tiles_for(matrix.device).row_elements // 8192, min(8, ceil_div(len(span), 1024))
     _quantize[(ceil_div(len(span), height * rounds),)](
         *(matrix, rows, *frame, codes, facts, facts.shape[1], span.start, len(span)),
-        *(matrix.shape[1], codes.shape[1], rounds),
+        *(matrix.shape[1], code_dim, rounds),
         BITS=min(bits, 8),
         DEPTH=ceil_div(bits, 8),
         HEIGHT=height,
         WIDTH=width,
-        CHUNKS=ceil_div(channels, width),
-        num_warps=warps,
+        CHUNKS=chunks,
+        SPAN=chunk,
+        TILE=tile,
+        PLANE=plane,
+        num_warps=min(16, width // 128),
     )

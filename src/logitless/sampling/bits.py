@@ -16,6 +16,7 @@ _USUAL_TOP_K = 50
 _RADIUS = {6: 0.04, 8: 0.01}  # typical, as a share of the product of the operands' norms
 _MANY_ROWS_RADIUS = 0.01  # more, as many rows get one code a value
 _RESCORING = 1.4  # an entry's cost when it is rescored, against its share of a full pass
+_MOST_SPENT = 0.8  # on a screen, as a share of a full pass
 _LAUNCH_BYTES = 5e7  # what could be read in the time of the screen's small launches
 _CELL_BYTES = 12  # moved for each row and entry
 
@@ -58,7 +59,7 @@ def most_listed(head: Head, bits: int, rows: int, frugal: bool) -> int:
     if rows > _MOST_SCREENED_ROWS:
         return 0
     spent = bits / 16 + _overhead(head, rows) if frugal else 0
-    return max(0, int(head.vocab * (1 - spent) / _RESCORING))
+    return int(head.vocab * (1 - spent) / _RESCORING) if spent < _MOST_SPENT else 0
 
 
 def _overhead(head: Head, rows: int) -> float:

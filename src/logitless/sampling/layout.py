@@ -9,14 +9,14 @@ from torch import Tensor
 from logitless.kernels.tiles import ceil_div, power_of_two, round_up
 from logitless.sampling.options import TILE
 
-_UNITS = {6: 256, 8: 16}  # a row is padded to a whole number of so many channels
-FACTS = 5
+_PLANES = {6: (256, 3, 64), 8: (128, 1, 128)}  # so many channels are stored as so many planes, so wide
+FACTS = 6
 COUNTERS = 4
 _SURVEYED = 2048  # rows whose spread stands for a matrix's
 
 
 class Codes(NamedTuple):
-    codes: Tensor  # a row of int8 for each entry
+    codes: Tensor  # [tiles, planes, TILE, width], the order in which the screens read them
     facts: Tensor  # [FACTS, entries rounded up to whole tiles]
     frame: Tensor  # [4, dim]: the head's centre and gain, and the hidden states'
     counters: Tensor  # how the next draw's start, which tells it how the last ones fared
@@ -24,13 +24,13 @@ class Codes(NamedTuple):
 
     @property
     def channels(self) -> int:
-        return self.codes.shape[1] * 8 // self.bits
+        return self.codes.shape[1] * self.codes.shape[3] * 8 // self.bits
 
 
 def _shapes(weight: Tensor, bits: int) -> list[tuple[tuple[int, ...], torch.dtype]]:
-    vocab, dim = weight.shape
+    (vocab, dim), (channels, planes, width) = weight.shape, _PLANES[bits]
     return [
-        ((vocab, round_up(dim, _UNITS[bits]) * bits // 8), torch.int8),
+        ((ceil_div(vocab, TILE), ceil_div(dim, channels) * planes, TILE, width), torch.int8),
         ((FACTS, round_up(vocab, TILE)), torch.float32),
         ((4, dim), torch.float32),
         ((COUNTERS,), torch.int32),
@@ -55,13 +55,12 @@ def block_for(rows: int) -> int:
 
 
 def restored(packed: Codes) -> Tensor:
-    """The float32 head that the codes stand for."""
-    codes, (centre, gain) = packed.codes, packed.frame[:2]
+    """The float32 head that the codes stand for, with its last tile's padding."""
+    codes, (centre, gain) = packed.codes.transpose(1, 2).flatten(0, 1), packed.frame[:2]
     if packed.bits == 6:
-        first, second, third = codes.unflatten(1, (-1, 3, _UNITS[6] // 4)).unbind(2)
-        fourth = (first << 6) | ((second & 3) << 4) | ((third & 3) << 2)
-        codes = torch.cat([first, second, third, fourth], 2).flatten(1)
-    return codes[:, : len(gain)] * packed.facts[0, : len(codes), None] / gain + centre
+        first, second, third = (codes[:, quarter::3] for quarter in range(3))
+        codes = torch.cat([first, second, third, (first << 6) | ((second & 3) << 4) | ((third & 3) << 2)], 1)
+    return codes.flatten(1)[:, : len(gain)] * packed.facts[0, :, None] / gain + centre
 
 
 def survey_stride(rows: Tensor) -> int:

@@ -175,7 +175,7 @@ def _packing(_: str, variant: Variant) -> Results:
     head, hidden = problem(variant)[:2]
     with on_device(variant.device):
         packed = packed_copy(moved(head, variant.device), hidden.to(variant.device), variant.bits)
-    restored = layout.restored(moved(packed, hidden.device))
+    restored = layout.restored(moved(packed, hidden.device))[:_VOCAB]
     return {"codes": compare(restored, head.weight, head.weight, limit=2.5 / 2**variant.bits)}
 
 

@@ -15,11 +15,15 @@ from logitless.integrations.report import Report
 from logitless.sampling import PackedHead, canvas, denoise, row_seeds, sample
 
 Draws = tuple[Tensor, Tensor, Tensor, Tensor]  # tokens, argmax, entropy, and what conditions the next step
-_LEAST_SHARPNESS = 0.03  # a flatter canvas lists so many entries that the screen loses
+_LEAST_SHARPNESS = 0.01  # a flatter canvas lists so many entries that the screen loses
 
 
 class FromLogits(StandIn):
     """The model's own forward and the processors, then one pass over the logits."""
+
+    _seeds: Tensor
+    _history: Tensor
+    _sharpness: float  # the mean of one over the perplexity, at the canvas's last step
 
     def _prepare_sampler(self, config: Any) -> Any:
         self._first_step, self._steps_taken = config.max_denoising_steps, 0
@@ -68,7 +72,7 @@ class FromLogits(StandIn):
         return tokens, argmax, conditioning, finished
 
     def _start_canvas(self, tokens: Tensor, stability: int) -> None:
-        self._sharpness = 0.0  # the last step's mean of one over the perplexity
+        self._sharpness = 0.0
         self._seeds = row_seeds(None, tokens.numel(), tokens.device).view(tokens.shape)
         self._history = torch.full((stability, *tokens.shape), -1, device=tokens.device)
 

@@ -20,7 +20,7 @@ from logitless.kernels.product import LOG2E
 from logitless.kernels.softmax import LOWEST, NOTHING
 from logitless.kernels.tiles import ceil_div, tiles_for
 from logitless.sampling.denoising.podium import enter, one_logit
-from logitless.sampling.denoising.screen import RUNG, Cells
+from logitless.sampling.denoising.screen import RUNG, WORDS, Cells, lane_at
 from logitless.sampling.draw_kernels import nan_first, table_size
 from logitless.sampling.gumbel_kernels import TILE, noisy
 from logitless.sampling.settings import coldness_of, keys_of
@@ -32,6 +32,7 @@ _LEVELS = tl.constexpr(32)
 _HIGHEST = tl.constexpr(-6.5)
 _FINE = tl.constexpr(16)  # leads are whole numbers, so many to a rung
 _FAR = tl.constexpr(2**14)
+_NO_LEADS = tl.constexpr((-_FAR.value << 16) | (-_FAR.value & 0xFFFF))
 _RAREST = tl.constexpr(-16.0)  # the log of the lowest chance
 _FEW_ROWS = tl.constexpr(16.0)
 _BUDGET = tl.constexpr(2**24)  # variances are summed as whole shares of it, in any order
@@ -97,7 +98,9 @@ def _appraise(
 
     total = tl.sum(tl.exp(scaled) * mass)
     log_best, confidence = scaled - tl.log(total), 0.5 * tl.log(tl.maximum(1 - 1 / total, 1e-4))
-    rivalry = (most + radius - least_top) * coldness + 0.501 * RUNG
+    rivalry = tl.where(
+        most + radius < least_top, NOTHING, (most + radius - least_top) * coldness + 0.501 * RUNG
+    )
     both = (_in_fine_steps(rivalry) << 16) | (_in_fine_steps(log_best - confidence) & 0xFFFF)
     tl.store(leads + tile * rows + row, both, live)
 
@@ -130,54 +133,45 @@ def _squared(x: tl.tensor) -> tl.tensor:
     return x * x
 
 
-@triton.jit
-def _spend(variances: tl.tensor, by_level: tl.tensor, budgets: tl.tensor) -> None:
-    """Where few rows hold the budget, stock's error is often far below it by luck, so less of it is spent."""
-    budget = tl.sum(budgets)
-    allowed = budget / (1 + _FEW_ROWS * tl.sum(_squared(budgets / budget)))
-    share = tl.minimum(nan_first(by_level / allowed), 2.0)
-    tl.atomic_add(variances + tl.arange(0, _LEVELS), (share * _BUDGET).to(tl.int64), sem="relaxed")
-
-
 @kernel("rows")
 def _rate_entries(
     leads: tl.tensor,
     rungs: tl.tensor,
     row_facts: tl.tensor,
     rows: tl.tensor,
-    ratings: tl.tensor,
+    entry_leads: tl.tensor,
     variances: tl.tensor,
     ROWS: tl.constexpr,
+    HEIGHT: tl.constexpr,
 ) -> None:
-    """Each entry's lead on level 0, and what each level's chances add to the two variances."""
-    tile, slot, padded = tl.program_id(0), tl.arange(0, ROWS), tl.num_programs(0) * TILE
-    row = tl.minimum(slot, rows - 1)
-    # A word a thread leaves least to reduce across threads.
-    word, words = tl.arange(0, TILE // 8), tl.max_contiguous(tl.arange(0, ROWS * TILE // 8), 1)
-    own_rungs = rungs.to(tl.pointer_type(tl.int32)) + tile.to(tl.int64) * rows * (TILE // 8)
-    eights = tl.reshape(tl.load(own_rungs + words, words < rows * (TILE // 8), -1), (ROWS, TILE // 8))
-    both, confidence = tl.load(leads + tile * rows + row), tl.load(row_facts + row)
-    rivalry, best = (both >> 16) * (RUNG / _FINE), ((both << 16) >> 16) * (RUNG / _FINE)
-    doubled = tl.where(slot < rows, confidence * (2 * LOG2E), NOTHING)
-    centred = confidence + tl.load(row_facts + rows + row)
-    for turn in tl.static_range(8):  # the stores put them in order
-        rung, out = ((eights >> 4 * turn) & 15).to(tl.float32), ratings + tile * TILE + word * 8 + turn
-        own = best[:, None] - rung * RUNG
-        certain = tl.max(rivalry[:, None] - rung * RUNG, 0) >= 0
-        tl.store(out, tl.where(certain, 0.0, tl.maximum(tl.max(own, 0), 2 * _RAREST)))
-        squares = tl.exp2(own * (2 * LOG2E) + doubled[:, None])  # of the probabilities
-        tl.store(out + padded, tl.sum(squares * _squared(own + centred[:, None]), 0))
-        tl.store(out + 2 * padded, tl.sum(squares, 0))
-    tl.debug_barrier()
-    rating = ratings + tile * TILE + tl.arange(0, TILE)
-    odds = tl.maximum(tl.exp(-tl.load(rating))[:, None] * tl.exp(_levels())[None, :] - 1, 0.0)  # against
+    """Each entry's lead on level 0, and the tile's share of both budgets at each level."""
+    tile, slot, bit = tl.program_id(0), tl.arange(0, HEIGHT * WORDS), tl.arange(0, 8)[:, None] * 4
+    leads, words = leads + tile * rows, rungs + tile.to(tl.int64) * rows * WORDS + slot
+    # A thread keeps to one word of every `HEIGHT`-th row, so the loop exchanges nothing.
+    lead = tl.full((8, HEIGHT * WORDS), 2 * _RAREST, tl.float32)
+    rivalry, for_entropy, for_soft = lead, tl.zeros_like(lead), tl.zeros_like(lead)
+    for first in range(0, rows, HEIGHT):
+        row = first + slot // WORDS
+        rung = ((tl.load(words + first * WORDS, row < rows, 0)[None, :] >> bit) & 15).to(tl.float32)
+        both = tl.load(leads + row, row < rows, _NO_LEADS)[None, :]
+        confidence = tl.load(row_facts + row, row < rows, 0.0)[None, :]
+        entropy = tl.load(row_facts + rows + row, row < rows, 0.0)[None, :]
+        own = ((both << 16) >> 16) * (RUNG / _FINE) - rung * RUNG
+        lead, rivalry = tl.maximum(lead, own), tl.maximum(rivalry, (both >> 16) * (1 / _FINE) - rung)
+        squares = tl.exp2(own * (2 * LOG2E) + confidence * (2 * LOG2E))  # of the probabilities
+        for_entropy += squares * _squared(own + (confidence + entropy))
+        for_soft += squares
+    lead = tl.max(tl.reshape(tl.where(rivalry >= 0, tl.maximum(lead, 0.0), lead), (8, HEIGHT, WORDS)), 1)
+    tl.store(entry_leads + tile * TILE + lane_at(tl.arange(0, WORDS)[None, :], bit), lead)
+    odds = tl.maximum(tl.reshape(tl.exp(-lead), (TILE,))[:, None] * tl.exp(_levels())[None, :] - 1, 0.0)
+    each, terms = tl.arange(0, ROWS), (for_entropy, for_soft)
     for kind in tl.static_range(2):
-        budgets = tl.load(row_facts + (2 + kind) * rows + slot, slot < rows, 0.0)
-        _spend(
-            variances + kind * _LEVELS,
-            tl.sum(tl.load(rating + (1 + kind) * padded)[:, None] * odds, 0),
-            budgets,
-        )
+        by_entry = tl.reshape(tl.sum(tl.reshape(terms[kind], (8, HEIGHT, WORDS)), 1), (TILE,))
+        budgets = tl.load(row_facts + (2 + kind) * rows + each, each < rows, 0.0)
+        # Where few rows hold the budget, stock's error is often far below it by luck, so less is spent.
+        allowed = tl.sum(budgets) / (1 + _FEW_ROWS * tl.sum(_squared(budgets / tl.sum(budgets))))
+        share = tl.minimum(nan_first(tl.sum(by_entry[:, None] * odds, 0) / allowed), 2.0) * _BUDGET
+        tl.atomic_add(variances + kind * _LEVELS + tl.arange(0, _LEVELS), share.to(tl.int64), sem="relaxed")
 
 
 @kernel("vocab")
@@ -223,23 +217,26 @@ def _list_entries(
 def choose(
     head: Head, hidden: Tensor, settings: Tensor, cells: Cells, podium: Tensor, length: Tensor, most_rows: int
 ) -> Listed:
-    _, rows, tiles = cells.facts.shape
+    (_, rows, tiles), shapes = cells.facts.shape, tiles_for(hidden.device)
     table, group, new = table_size(tiles), 8, settings.new_empty
     leads, counts = new(tiles, rows, dtype=torch.int32), new(tiles, dtype=torch.int32)
     row_facts, variances = new(4, rows), new(2 * _LEVELS.value, dtype=torch.int64)
     by_entry, listed = (
-        new(3, tiles * TILE.value),
+        new(tiles * TILE.value),
         Listed(counts.new_empty(head.vocab), new(head.vocab), length),
     )
     _appraise[(rows,)](
         *(cells.facts, settings, head.weight, hidden, rows, head.vocab, head.dim, *head[1:4]),
         *(torch.finfo(hidden.dtype).eps, leads, row_facts, variances, podium),
         TILES=table,
-        PTX=tiles_for(hidden.device).ptx,
+        PTX=shapes.ptx,
         num_warps=8,
     )
     _rate_entries[(tiles,)](
-        leads, cells.rungs, row_facts, rows, by_entry, variances, ROWS=most_rows, num_warps=_RATE_WARPS
+        *(leads, cells.rungs, row_facts, rows, by_entry, variances),
+        ROWS=most_rows,
+        HEIGHT=2 * _RATE_WARPS * (shapes.row_elements // 8192),
+        num_warps=_RATE_WARPS,
     )
     _draw_entries[(tiles,)](variances, settings, head.vocab, by_entry, counts, num_warps=1)
     _list_entries[(ceil_div(tiles, group),)](by_entry, counts, tiles, *listed, TILES=table, GROUP=group)

@@ -1,5 +1,6 @@
 """The launches of the denoising step, a canvas at a time. A CUDA graph can hold them."""
 
+from contextlib import nullcontext
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -59,7 +60,8 @@ def _canvas(hidden: Tensor, settings: Tensor, width: int, least_room: int = 0) -
 
 def _dense(out: Denoised, head: Head, hidden: Tensor, settings: Tensor) -> None:
     canvas, sums = _canvas(hidden, settings, SLICE), None
-    with torch.autocast(hidden.device.type, enabled=False):
+    kind = hidden.device.type
+    with torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext():
         for first in range(0, head.vocab, SLICE):
             _dense_slice(canvas, head, first, sums)
             count = min(SLICE, head.vocab - first)

@@ -10,7 +10,7 @@ from logitless.kernels.launch import kernel
 from logitless.kernels.softmax import NOTHING
 from logitless.sampling.denoising.exact import FACTS, LIFT, LOG_MASS, TOP
 from logitless.sampling.denoising.podium import enter, one_logit, score_to_beat
-from logitless.sampling.denoising.screen import RUNG
+from logitless.sampling.denoising.screen import RUNG, WORDS, place_of
 from logitless.sampling.draw_kernels import EVERYTHING
 from logitless.sampling.gumbel_kernels import TILE, noise_bound, noisy
 from logitless.sampling.search import LAST, list_tiles
@@ -75,10 +75,9 @@ def race(
         slot = start + tl.arange(0, _SWEEP)[:, None]
         own_tile = group + tl.load(listed + tl.minimum(slot, count - 1)) * groups
         if rungs is not None:
-            both = tl.load(rungs + (own_tile.to(tl.int64) * rows + row) * (TILE // 2) + lane // 2).to(
-                tl.int32
-            )
-            below = tl.maximum(((both >> (lane % 2 * 4)) & 15) - 0.501, 0.0) * (RUNG / coldness)
+            word, bit = place_of(lane)
+            rung = (tl.load(rungs + (own_tile.to(tl.int64) * rows + row) * WORDS + word) >> bit) & 15
+            below = tl.maximum(rung - 0.501, 0.0) * (RUNG / coldness)
             upper = _widened(tl.load(cells + own_tile) - below, tl.load(radii + own_tile), softcap) * coldness
         else:  # rounded twice, and perhaps to a subnormal
             rounded = tl.load(probabilities + row * SLICE + own_tile * TILE + lane).to(tl.float32)

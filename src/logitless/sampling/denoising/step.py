@@ -34,9 +34,9 @@ def denoise(
         weight: `[vocab, dim]`, or a `PackedHead`, which brings its own bias, scale and cap.
         temperature: A number, one value a sequence, or one a position; 0 gives the limit of falling
             temperatures. `seed` and `step` are as in `sample`.
-        method: "screened" needs a `PackedHead`. It finishes exactly the entries that could be drawn and a
-            weighted sample of the rest, all of them where its error budget calls for that. "auto" screens
-            whenever it is given a bfloat16 head's 8-bit copy.
+        method: "screened" needs a `PackedHead`, and uses its copy if that has 8 bits. It finishes exactly the
+            entries that could be drawn and a weighted sample of the rest, all of them where its error budget
+            calls for that. "auto" does so for bfloat16.
 
     Returns:
         `(tokens, argmax, entropy, soft_embeddings)`: the draw and the argmax that `sample` gives from the
@@ -57,7 +57,7 @@ def denoise(
                 "give bias, logit_scale and softcap to the PackedHead, whose own differ from these"
             )
         # Six bits leave too many rivals, and float16's rounding too small an error budget, for a gain.
-        if method == "screened" or (method == "auto" and weight.bits == 8 and rows.dtype == torch.bfloat16):
+        if weight.bits == 8 and (method == "screened" or (method == "auto" and rows.dtype == torch.bfloat16)):
             packed = weight.current_codes()
     elif method == "screened":
         raise ValueError('method="screened" needs a PackedHead in place of weight')

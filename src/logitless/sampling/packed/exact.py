@@ -8,12 +8,24 @@ from logitless.head import Head
 from logitless.kernels.launch import kernel
 from logitless.kernels.product import operand, tile_product, to_logits
 from logitless.kernels.softmax import NOTHING
-from logitless.kernels.tiles import ceil_div, tiles_for
+from logitless.kernels.tiles import Tile, ceil_div, tiles_for
 from logitless.sampling.draw_kernels import nan_first
 from logitless.sampling.gumbel_kernels import TILE
 from logitless.sampling.layout import block_for
 from logitless.sampling.packed.tally import LISTED, MISSES, RESCORED, WHOLE, resting
 from logitless.sampling.penalties import Penalties
+
+_LISTED = Tile(64, 128, 4, 4, resident=3)
+_WHOLE = {
+    tile.cols: tile
+    for tile in (
+        Tile(16, 128, 4, 3, resident=2),
+        Tile(32, 128, 4, 3, resident=2),
+        Tile(64, 128, 8, 4, resident=1),
+        Tile(128, 64, 8, 5, resident=1),
+        Tile(256, 64, 8, 4, resident=1),
+    )
+}
 
 
 @triton.jit
@@ -125,26 +137,21 @@ def exact_logits(
     With `next_counters`, only if the `counters` ask for the whole head, which those are told.
     """
     (rows, tiles), shapes = tops.shape, tiles_for(hidden.device)
-    cols = max(16, block_for(rows))
-    height, step, stages, warps, resident, described = _shape(cols, listed is not None, counters is not None)
-    described = described and describable(head, hidden)
+    masked = penalties.suppress is not None or penalties.seen is not None  # which takes more registers
+    cols = max(16, min(block_for(rows), 128 if masked else 256))
+    tile, height = (_LISTED, TILE.value // 2) if listed is not None else (_WHOLE[cols], TILE.value)
+    described = listed is None and cols >= 64 and describable(head, hidden)
     programs = tiles * ceil_div(rows, cols)
-    _exact[(min(programs, resident * shapes.multiprocessors or programs),)](
-        *(operand(head.weight, height, step, described), operand(hidden, cols, step, described)),
+    if described or counters is not None:  # which prefetch across tiles, or may find nothing to do
+        programs = shapes.programs(tile, programs)
+    _exact[(programs,)](
+        *(operand(head.weight, height, tile.step, described), operand(hidden, cols, tile.step, described)),
         *(rows, head.vocab, head.dim, *head[1:4], *penalties.arguments()),
         *(listed, most_listed, counters, next_counters, logits, tops),
         COLS=cols,
         HEIGHT=height,
-        STEP=step,
+        STEP=tile.step,
         DESCRIBED=described,
-        num_warps=warps,
-        num_stages=shapes.stages(2 * step * (height + cols), stages),
+        num_warps=tile.warps,
+        num_stages=shapes.stages(2 * tile.step * (height + cols), tile.stages),
     )
-
-
-def _shape(cols: int, listed: bool, gated: bool) -> tuple[int, int, int, int, int, bool]:
-    if listed:
-        return 64, 128, 4, 4, 3, False
-    if cols > 64:
-        return 128, 64, 3, 8, 1, True
-    return 128, 128, 3, 4, 2 if gated else 0, False

@@ -3,14 +3,15 @@
 import triton
 import triton.language as tl
 
-from logitless.kernels.quantize import ENERGY, ERROR, SHIFT, SIZE, STEP, UNIT, norm_bound
+from logitless.kernels.product import tile_product
+from logitless.kernels.quantize import ERROR, NORM, SHIFT, SIZE, STEP
 from logitless.sampling.gumbel_kernels import TILE
 
-_PLANE = tl.constexpr(UNIT // 4)
+PLANE = tl.constexpr(128)  # channels of eight bits; half as many of six
 
 
 @triton.jit
-def _fourth_plane(first: tl.tensor, second: tl.tensor, third: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+def _last_quarter(first: tl.tensor, second: tl.tensor, third: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
     if PTX:  # four codes an instruction
         codes = tl.inline_asm_elementwise(
             "{ .reg .b32 a, b, c;"
@@ -28,25 +29,15 @@ def _fourth_plane(first: tl.tensor, second: tl.tensor, third: tl.tensor, PTX: tl
 
 
 @triton.jit
-def coded_value(
-    total: tl.tensor, down: tl.tensor, down_stride: tl.tensor, across: tl.tensor, across_stride: tl.tensor
-) -> tl.tensor:
-    """The products that a tile of sums of codes stands for, given the facts along each of its axes."""
-    value = (
-        total * tl.load(down + down_stride * STEP)[:, None] * tl.load(across + across_stride * STEP)[None, :]
-    )
-    return (
-        value
-        + tl.load(down + down_stride * SHIFT)[:, None]
-        + tl.load(across + across_stride * SHIFT)[None, :]
-    )
+def scales_of(facts: tl.tensor, stride: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The value of a code's step, and the term that is not coded."""
+    return tl.load(facts + stride * STEP), tl.load(facts + stride * SHIFT)
 
 
 @triton.jit
 def norms_of(facts: tl.tensor, stride: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Bounds on the norms of what the codes lose, of what was coded, and of the row as it was given."""
-    coded = norm_bound(tl.load(facts + stride * ENERGY))
-    return tl.load(facts + stride * ERROR), coded, tl.load(facts + stride * SIZE)
+    """Bounds on what the codes lose, on what was coded, and on the row as it was given."""
+    return tl.load(facts + stride * ERROR), tl.load(facts + stride * NORM), tl.load(facts + stride * SIZE)
 
 
 @triton.jit
@@ -62,24 +53,34 @@ def with_lane(value: tl.tensor, lane: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def six_bit_product(
+def coded_product(
     codes: tl.tensor,
-    entries: tl.tensor,
+    tile: tl.tensor,
     hidden_codes: tl.tensor,
     rows: tl.tensor,
     channels: tl.tensor,
+    BITS: tl.constexpr,
     PTX: tl.constexpr,
 ) -> tl.tensor:
-    """`tile_product` for six-bit entries, whose fourth plane is restored on the way."""
-    k, units = tl.arange(0, _PLANE), channels // UNIT
-    left = codes + entries.to(tl.int64)[:, None] * (units * 3 * _PLANE) + k[None, :]
-    right = hidden_codes + rows[None, :] * channels + k[:, None]
-    total = tl.zeros((entries.shape[0], rows.shape[0]), tl.int32)
-    for unit in range(units):
-        own = left + unit * 3 * _PLANE
-        first, second, third = tl.load(own), tl.load(own + _PLANE), tl.load(own + 2 * _PLANE)
-        planes = first, second, third, _fourth_plane(first, second, third, PTX)
-        for plane in tl.static_range(4):
-            other = tl.load(right + unit * UNIT + plane * _PLANE)
-            total = tl.dot(planes[plane], other, total, out_dtype=tl.int32)
+    """Sums of products of codes, for a tile of entries down and these rows of codes across."""
+    total, lane = tl.zeros((TILE, rows.shape[0]), tl.int32), tl.arange(0, TILE)
+    if BITS == 8:
+        planes = channels // PLANE
+        for plane in range(planes):
+            entries, own = (tile * planes + plane) * TILE + lane, rows * planes + plane
+            total = tile_product(
+                codes, entries, hidden_codes, own, PLANE, rows.shape[0], PLANE, False, tl.int32, total
+            )
+    else:
+        WIDTH: tl.constexpr = PLANE // 2
+        k, planes = tl.arange(0, WIDTH), channels // (4 * WIDTH)
+        left = codes + tile.to(tl.int64) * planes * (3 * TILE * WIDTH) + lane[:, None] * WIDTH + k[None, :]
+        right = hidden_codes + rows[None, :] * channels + k[:, None]
+        for plane in range(planes):
+            own = left + plane * (3 * TILE * WIDTH)
+            first, second, third = tl.load(own), tl.load(own + TILE * WIDTH), tl.load(own + 2 * TILE * WIDTH)
+            quarters = first, second, third, _last_quarter(first, second, third, PTX)
+            for quarter in tl.static_range(4):
+                other = tl.load(right + (quarter * planes + plane) * WIDTH)
+                total = tl.dot(quarters[quarter], other, total, out_dtype=tl.int32)
     return total

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from logitless.head import Head
 from logitless.kernels.launch import kernel
-from logitless.kernels.product import tile_product, to_logits
-from logitless.kernels.quantize import FINE, UNIT
+from logitless.kernels.product import to_logits
+from logitless.kernels.quantize import FINE
 from logitless.kernels.softmax import LOWEST, NOTHING
 from logitless.kernels.tiles import tiles_for
 from logitless.sampling.draw_kernels import nan_first
@@ -14,7 +14,7 @@ from logitless.sampling.gumbel_kernels import TILE
 from logitless.sampling.layout import Codes, block_for
 from logitless.sampling.packed.codes import code_hidden
 from logitless.sampling.packed.exact import penalized
-from logitless.sampling.packed.product import coded_value, norms_of, radius_of, six_bit_product, with_lane
+from logitless.sampling.packed.product import coded_product, norms_of, radius_of, scales_of, with_lane
 from logitless.sampling.packed.tally import resting
 from logitless.sampling.penalties import Penalties
 
@@ -46,34 +46,22 @@ def _screen(
     BITS: tl.constexpr,
     BLOCK: tl.constexpr,
     DEPTH: tl.constexpr,
-    STEP: tl.constexpr,
     PTX: tl.constexpr,
 ) -> None:
     if resting(counters):
         return
     tile, tiles = tl.program_id(0), tl.num_programs(0)
-    entries = tl.minimum(tile * TILE + tl.arange(0, TILE), vocab - 1)
     coded_rows = tl.minimum(tl.arange(0, BLOCK * DEPTH), rows * DEPTH - 1)
-    if BITS == 6:
-        total = six_bit_product(codes, entries, hidden_codes, coded_rows, channels, PTX)
-    else:
-        total = tile_product(
-            codes, entries, hidden_codes, coded_rows, channels, BLOCK * DEPTH, STEP, SUM=tl.int32
-        )
-    total = total.to(tl.float32)
+    total = coded_product(codes, tile, hidden_codes, coded_rows, channels, BITS, PTX).to(tl.float32)
     if DEPTH == 2:
         coarse, fine = tl.split(tl.reshape(total, (TILE, BLOCK, 2)))
         total = coarse + fine * (1 / FINE)
     lane, slot = tl.arange(0, TILE)[:, None], tl.arange(0, BLOCK)
     entry, row = tile * TILE + lane, tl.minimum(slot, rows - 1).to(tl.int64)[None, :]
     padded = tiles * TILE
-    middle = coded_value(
-        total,
-        facts + tile * TILE + tl.arange(0, TILE),
-        padded,
-        hidden_facts + tl.minimum(slot, rows - 1),
-        rows,
-    )
+    step, shift = scales_of(facts + tile * TILE + tl.arange(0, TILE), padded)
+    row_step, row_shift = scales_of(hidden_facts + tl.minimum(slot, rows - 1), rows)
+    middle = total * step[:, None] * row_step[None, :] + shift[:, None] + row_shift[None, :]
     radius = radius_of(norms_of(facts + entry, padded), norms_of(hidden_facts + row, rows), rounding)
     radius = tl.where(scale < 0, -radius, radius)
 
@@ -106,7 +94,8 @@ def screen(
     (rows, tiles), shapes = tops.shape, tiles_for(hidden.device)
     block = block_for(rows)
     coded = code_hidden(hidden, packed, 2 if block <= 32 else 1)
-    step, stages, warps = _shape(packed.bits, block)
+    channels, stages = (256, 3 if block < 64 else 4) if packed.bits == 6 else (128, 4)  # of a step
+    two_resident = {"maxnreg": 128} if shapes.ptx and penalties.seen is None else {}  # `seen` would spill
     _screen[(tiles,)](
         *(counters, packed.codes, packed.facts, coded.codes, coded.facts, rows, head.vocab, packed.channels),
         *(coded.rounding, min(1.0, _SIGMAS / head.dim**0.5), *head[1:4], *penalties.arguments()),
@@ -114,13 +103,8 @@ def screen(
         BITS=packed.bits,
         BLOCK=block,
         DEPTH=coded.depth,
-        STEP=step,
         PTX=shapes.ptx,
-        num_warps=warps,
-        num_stages=shapes.stages(step * (TILE.value * packed.bits // 8 + block * coded.depth), stages),
+        num_warps=8,
+        **two_resident,
+        num_stages=shapes.stages(channels * (TILE.value * packed.bits // 8 + block * coded.depth), stages),
     )
-
-
-def _shape(bits: int, block: int) -> tuple[int, int, int]:
-    """Channels a step, stages and warps."""
-    return (UNIT.value, 3 if block < 64 else 4, 8) if bits == 6 else (128, 4, 8)

@@ -16,6 +16,6 @@ _LONGEST_REST = tl.constexpr(64)
 
 @triton.jit
 def resting(counters: tl.tensor) -> tl.tensor:
-    """The screen runs after no miss, after a power of two, and after each multiple of the longest rest."""
+    """The screen runs after 1, 4 or 16 misses, and after each multiple of the longest rest."""
     misses = tl.load(counters + MISSES)
-    return (misses & (misses - 1) != 0) & (misses % _LONGEST_REST != 0)
+    return (misses != 1) & (misses != 4) & (misses != 16) & (misses % _LONGEST_REST != 0)
