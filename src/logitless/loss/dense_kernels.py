@@ -119,7 +119,7 @@ def statistics_bytes(head: Head) -> int:
 
 
 def chunk_tokens(head: Head) -> int:
-    return max(4096, 2**27 // head.vocab)
+    return max(4096, 2**29 // head.vocab)
 
 
 def statistics(head: Head, tokens: Tokens, asked: Asked) -> Tensor:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterable
-from functools import partial
 from typing import Any
 
 import torch
@@ -110,16 +109,18 @@ def _schema() -> str:
     )
 
 
-_opaque: Any = partial(torch.library.custom_op, mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
-_forward_op = _opaque("logitless::loss", _flat(_forward, 1), schema=f"({_schema()}) -> Tensor[]")
-_backward_op = _opaque(
-    "logitless::loss_backward",
-    _flat(_backward, 3),
-    schema=f"(Tensor?[] grads, Tensor ticket, {_schema()}) -> Tensor[]",
-)
+def _op(name: str, schema: str, run: Callable[..., list[Tensor]]) -> Any:
+    """`custom_op` would wrap each call in more Python than a small loss runs."""
+    torch.library.define(f"logitless::{name}", f"({schema}) -> Tensor[]", tags=torch.Tag.cudagraph_unsafe)
+    torch.library.impl(f"logitless::{name}", "default", run)
+    return getattr(torch.ops.logitless, name).default
 
 
-@_forward_op.register_fake
+_forward_op = _op("loss", _schema(), _flat(_forward, 1))
+_backward_op = _op("loss_backward", f"Tensor?[] grads, Tensor ticket, {_schema()}", _flat(_backward, 3))
+
+
+@torch.library.register_fake(_forward_op)
 def _(needs: list[bool], *arguments: Any) -> list[Tensor]:
     hidden, options = arguments[0], Options(*arguments[_OPERANDS:])
     shape = hidden.shape[:1] if options.reduction == "none" else ()
@@ -130,7 +131,7 @@ def _(needs: list[bool], *arguments: Any) -> list[Tensor]:
     ]
 
 
-@_backward_op.register_fake
+@torch.library.register_fake(_backward_op)
 def _(grads: list[Tensor | None], issued: Tensor, needs: list[bool], *arguments: Any) -> list[Tensor]:
     return [x.new_empty(x.shape) for x, need in zip(arguments, needs, strict=False) if need]
 
