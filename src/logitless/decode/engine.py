@@ -78,7 +78,7 @@ class Engine:
         """Read right-padded `[batch, rows]` prompts of at least one token each, and pack the head afresh.
 
         Args:
-            budget: The most steps that will follow, if known. It only sizes the cache.
+            budget: The most steps that will follow, if known. It sizes the cache, and can spare a graph.
             seen: The `[batch, any]` ids to penalise, if not the prompts' own.
         """
         batch, rows = tokens.shape
