@@ -81,7 +81,7 @@ def test_bias_scale_cap_and_a_temperature_a_sequence(route):
 
 def test_more_rows_than_a_canvas_and_none(route, monkeypatch):
     monkeypatch.setattr("logitless.sampling.denoising.engine.CANVAS", 4)
-    hidden, weight = problem(6, 32, 200)
+    hidden, weight = problem(10, 32, 300)
     assert_faithful(route(hidden, weight, temperature=1.0, seed=0), Head(weight), hidden)
     assert route(hidden[:0], weight, temperature=1.0).soft_embeddings.shape == (0, 32)
 

@@ -82,7 +82,7 @@ def test_bfloat16_on_the_kernels(kernels):
     assert_conditioned(model, steps, 0.01)
 
 
-@pytest.mark.parametrize(("stretch", "packings"), [(0.01, 0), (1, 1)])
+@pytest.mark.parametrize(("stretch", "packings"), [(0.01, 0), (3, 1)])
 def test_the_head_is_packed_once_a_step_has_been_sharp(stretch, packings, monkeypatch):
     model, packed, stock = tiny(layers=1), [], Fused._packed
     monkeypatch.setattr(Fused, "_packed", lambda *given: packed.append(len(steps)) or stock(*given))

@@ -48,7 +48,7 @@ def _screened(head: Head, hidden: Tensor, penalties: Penalties, options: Options
     top_k = 1 if options.is_number("temperature", 0) else top_k or _USUAL_WINNERS
     if not radius < math.inf or not 0 < top_k <= tiles.shape[1]:
         return None
-    logits.copy_(penalties.apply(_from_products(head, logits)))
+    logits.copy_(penalties.apply(head.from_products(logits)))
     tops = tiles.amax(2)
     floors = (tops.topk(top_k).values[:, -1:] - 2 * radius).clamp_(min=-3e38)
     row, tile = (tops >= floors).nonzero(as_tuple=True)
@@ -74,12 +74,4 @@ def _exact(head: Head, hidden: Tensor, penalties: Penalties, row: Tensor, ids: T
     products = torch.cat([wide[rows].mul_(head.weight[own]).sum(1) for rows, own in parts])
     suppress, seen = (x if x is None else x.expand(len(hidden), -1)[row, ids] for x in penalties[:2])
     own_head = head if head.bias is None else head._replace(bias=head.bias[ids])
-    return Penalties(suppress, seen, penalties.factor).apply(_from_products(own_head, products))
-
-
-def _from_products(head: Head, logits: Tensor) -> Tensor:
-    if head.bias is not None:
-        logits += head.bias
-    if head.softcap is not None:
-        return logits.mul_(head.scale / head.softcap).tanh_().mul_(head.softcap)
-    return logits if head.scale == 1 else logits.mul_(head.scale)
+    return Penalties(suppress, seen, penalties.factor).apply(own_head.from_products(products))

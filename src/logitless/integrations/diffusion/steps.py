@@ -15,7 +15,7 @@ from logitless.integrations.report import Report
 from logitless.sampling import PackedHead, canvas, denoise, row_seeds, sample
 
 Draws = tuple[Tensor, Tensor, Tensor, Tensor]  # tokens, argmax, entropy, and what conditions the next step
-_LEAST_SHARPNESS = 0.01  # a flatter canvas lists so many entries that the screen loses
+_MOST_PERPLEXITY = 1 / 32  # of the vocabulary; a flatter canvas lists so many entries that the screen loses
 
 
 class FromLogits(StandIn):
@@ -23,7 +23,7 @@ class FromLogits(StandIn):
 
     _seeds: Tensor
     _history: Tensor
-    _sharpness: float  # the mean of one over the perplexity, at the canvas's last step
+    _perplexity: float  # the positions' mean, at the canvas's last step
 
     def _prepare_sampler(self, config: Any) -> Any:
         self._first_step, self._steps_taken = config.max_denoising_steps, 0
@@ -66,13 +66,13 @@ class FromLogits(StandIn):
                 torch.where(frozen[..., None], self_conditioning_logits, conditioning, out=conditioning)
             threshold = stopping.confidence_threshold
             finished |= canvas.should_stop(argmax, entropy, self._history, confidence_threshold=threshold)
-        self._sharpness = float(entropy.neg().exp_().mean())  # the loop waits for `finished` next in any case
-        if math.isnan(self._sharpness):
+        self._perplexity = float(entropy.exp().mean())  # the loop waits for `finished` next in any case
+        if math.isnan(self._perplexity):
             raise RuntimeError("a position's logits hold NaN or +inf, or nothing but -inf")
         return tokens, argmax, conditioning, finished
 
     def _start_canvas(self, tokens: Tensor, stability: int) -> None:
-        self._sharpness = 0.0
+        self._perplexity = math.inf
         self._seeds = row_seeds(None, tokens.numel(), tokens.device).view(tokens.shape)
         self._history = torch.full((stability, *tokens.shape), -1, device=tokens.device)
 
@@ -110,8 +110,8 @@ class Fused(FromLogits):
 
     def _draw(self, output: Tensor, processors: Any, ids: Tensor, left: int, noise: dict[str, Any]) -> Draws:
         temperature = 1 / processors(ids, 1.0, cur_step=left)  # they hold the schedule and nothing else
-        if self._sharpness < _LEAST_SHARPNESS:
-            layer, cap = self._model.lm_head, self._model.final_logit_softcapping
+        layer, cap = self._model.lm_head, self._model.final_logit_softcapping
+        if self._perplexity > _MOST_PERPLEXITY * len(layer.weight):
             return denoise(
                 output, layer.weight, bias=layer.bias, softcap=cap, temperature=temperature, **noise
             )

@@ -14,14 +14,13 @@ from logitless.kernels.tiles import ROWS, ceil_div, tiles_for
 from logitless.sampling.denoising.choice import Listed, choose
 from logitless.sampling.denoising.exact import FACTS, add_listed_rows, close_rows, fold_cells, weigh_cells
 from logitless.sampling.denoising.race import GROUP, race
-from logitless.sampling.denoising.result import Denoised
+from logitless.sampling.denoising.result import CANVAS, Denoised
 from logitless.sampling.denoising.screen import screen
 from logitless.sampling.layout import Codes
 from logitless.sampling.options import COLDEST, TILE, Options
 from logitless.sampling.packed.exact import describable
 from logitless.sampling.settings import settle
 
-CANVAS = 256  # rows at a time: enough for the products to outlast reading the head
 SLICE = 65_536  # entries at a time
 
 
@@ -41,12 +40,14 @@ def denoise(
     """`length`, an int32, receives the last screened canvas's number of exact entries."""
     rows, out = hidden.shape[0], Denoised.unwritten(hidden)
     settings = settle(options, rows, head.vocab, hidden.device, COLDEST)
-    for start in range(0, rows, CANVAS):
-        own = [x if rows <= CANVAS else x[start : start + CANVAS] for x in (hidden, settings, *out)]
+    # The dense products are quicker on two canvases and half a slice.
+    height, width = (2 * CANVAS, SLICE // 2) if packed is None and rows > CANVAS else (CANVAS, SLICE)
+    for start in range(0, rows, height):
+        own = [x if rows <= height else x[start : start + height] for x in (hidden, settings, *out)]
         if packed is None:
-            _dense(Denoised(*own[2:]), head, own[0], own[1])
+            _dense(Denoised(*own[2:]), head, own[0], own[1], width)
         else:
-            _screened(Denoised(*own[2:]), head, packed, own[0], own[1], SLICE, length)
+            _screened(Denoised(*own[2:]), head, packed, own[0], own[1], width, length)
     return out
 
 
@@ -58,13 +59,13 @@ def _canvas(hidden: Tensor, settings: Tensor, width: int, least_room: int = 0) -
     return _Canvas(hidden, settings, probabilities, running, podium)
 
 
-def _dense(out: Denoised, head: Head, hidden: Tensor, settings: Tensor) -> None:
-    canvas, sums = _canvas(hidden, settings, SLICE), None
+def _dense(out: Denoised, head: Head, hidden: Tensor, settings: Tensor, width: int) -> None:
+    canvas, sums = _canvas(hidden, settings, width), None
     kind = hidden.device.type
     with torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext():
-        for first in range(0, head.vocab, SLICE):
+        for first in range(0, head.vocab, width):
             _dense_slice(canvas, head, first, sums)
-            count = min(SLICE, head.vocab - first)
+            count = min(width, head.vocab - first)
             # cuBLAS is several times slower on a length that is no multiple of 8.
             for start, end in pairwise(sorted({0, count - count % 8, count})):
                 sums = product32(

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+CANVAS = 256  # rows at a time: enough for the products to outlast reading the head
+
 
 class Denoised(NamedTuple):
     tokens: Tensor

@@ -7,7 +7,7 @@ import torch
 
 from logitless.head import DTYPES, Head
 from logitless.sampling.denoising import portable
-from logitless.sampling.denoising.result import Denoised
+from logitless.sampling.denoising.result import CANVAS, Denoised
 from logitless.sampling.options import STATS
 from logitless.sampling.selftest import Variant, moved, packed_copy, problem, weight_obstacle
 from logitless.verify.rule import agreement, compare
@@ -16,9 +16,10 @@ from logitless.verify.selftest import Check, Results, first_use, rehearsed
 _ROWS = 136
 
 
-def obstacle(head: Head, bits: int) -> str | None:
+def obstacle(head: Head, bits: int, rows: int) -> str | None:
     weight, bias_dtype = head.weight, None if head.bias is None else head.bias.dtype
-    variant = Variant(weight.device, weight.dtype, STATS, bits, _ROWS, bias_dtype, head.softcap is not None)
+    tested = CANVAS + 8 if bits == 16 and rows > CANVAS else _ROWS
+    variant = Variant(weight.device, weight.dtype, STATS, bits, tested, bias_dtype, head.softcap is not None)
     return weight_obstacle(weight) or first_use(_self_test, "denoising", variant, weight.device)
 
 

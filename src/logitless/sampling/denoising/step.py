@@ -77,7 +77,7 @@ def denoise(
 
 
 def _routed(head: Head, packed: Codes | None, hidden: Tensor, options: Options) -> Denoised:
-    if len(hidden) == 0 or obstacle(head, 16 if packed is None else packed.bits):
+    if len(hidden) == 0 or obstacle(head, 16 if packed is None else packed.bits, hidden.shape[0]):
         return portable.denoise(head, hidden, options)
     with on_device(hidden.device):
         return kernels("denoising.engine").denoise(contiguous(head), packed, hidden, options)
