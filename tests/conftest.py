@@ -15,7 +15,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # pools in every worker would swamp the cores
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
-pytest.register_assert_rewrite("judging")
+pytest.register_assert_rewrite("judging", "replays")
 
 MARKERS = {
     "gpu": "needs a CUDA GPU, and is skipped without one",
@@ -73,6 +73,13 @@ def ready(request, monkeypatch):
 
 engine = pytest.fixture(ready, name="engine", params=["portable", "dense", "screened"])
 path = pytest.fixture(ready, name="path", params=["portable", "triton"])
+
+
+@pytest.fixture
+def replaying(kernels, monkeypatch):
+    from replays import checker
+
+    return checker(monkeypatch)
 
 
 @pytest.fixture

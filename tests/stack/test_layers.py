@@ -4,7 +4,6 @@ import random
 
 import pytest
 import torch
-from kernels.test_replay import replaying  # noqa: F401
 from machine import DEVICE, GPU
 
 from logitless.decode.stack import reference, selftest, tiles
@@ -140,7 +139,7 @@ def test_real_shapes_repeat_in_a_graph(width, inner, heads, lengths, rows):
         assert torch.equal(hidden, expected)
 
 
-def test_attention_by_itself_follows_its_plan(shared_keys, replaying):  # noqa: F811
+def test_attention_by_itself_follows_its_plan(shared_keys, replaying):
     _, _, cached, lengths = problem([40, 3], 2, 48)
     attention, cache, lengths = Attention(0.25, None, window=30), Cache(*cached[0]), lengths - 2
     queries = torch.randn(2, 2, 2, 16, generator=torch.Generator().manual_seed(0)).to(cached)
