@@ -20,7 +20,7 @@ def test_a_cpu_passes_the_portable_path_and_says_why_it_skips_the_others(capsys)
     versions, rows = table(capsys)
     assert "torch" in versions and "logitless" in versions
     assert {row[0] for row in rows} == {"linear_cross_entropy", "linear_log_probs", "linear_divergence"}
-    assert {row[1] for row in rows} == {"portable", "dense", "screened"}
+    assert {row[1] for row in rows} == {"portable", "small", "dense", "screened"}
     for _, path, _, _, error, stock_error, verdict in rows:
         if path == "portable":
             assert verdict == "pass" and float(error) < 0.1 and float(stock_error) < 0.1
@@ -68,8 +68,8 @@ def test_an_exception_fails_its_row_only(capsys, monkeypatch):
 
     monkeypatch.setattr(portable, "statistics_for_backward", broken)
     assert main(["check", "--device", "cpu"]) == 1
-    verdicts = [row[-1] for row in table(capsys)[1]]
-    assert verdicts[0] == "FAIL: RuntimeError: no kernel image" and verdicts[-1].startswith("skipped")
+    verdicts = {row[-1] for row in table(capsys)[1]}
+    assert {"FAIL: RuntimeError: no kernel image", "skipped: Triton kernels do not run on cpu"} <= verdicts
 
 
 def test_an_unknown_device_is_named(capsys):
