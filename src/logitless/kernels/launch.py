@@ -55,7 +55,8 @@ class Kernel:
         key = _read(arguments, constants)[0]
         if key[0] >= 0 and key not in self._ready:
             with torch.cuda.device(key[0]):
-                compiled = self.function.warmup(*arguments, grid=grid, **constants)
+                options = {"enable_fp_fusion": True} | constants  # Triton is changing the default
+                compiled = self.function.warmup(*arguments, grid=grid, **options)
                 if compiled is not None:
                     compiled[grid]  # indexing loads it
                     before = compiled.function, compiled.packed_metadata, None, None, None

@@ -14,6 +14,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from logitless.kernels.launch import Kernel
 from logitless.kernels.product import ROWS, tile_at
 
+_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # Triton 3.6 has the second
 _STEP = 128
 _STAGES = gl.constexpr(4)
 _CODES = gl.NVMMASharedLayout.get_default_for([ROWS.value, _STEP], gl.int8)
@@ -53,12 +54,10 @@ def _feed(a: tma.tensor_descriptor, b: tma.tensor_descriptor, ring: gl.tuple, ex
             stage = turn % _STAGES
             mbarrier.wait(free.index(stage), (turn // _STAGES + 1) & 1)
             mbarrier.expect(full.index(stage), 3 * a.block_type.nbytes)
-            tma.async_copy_global_to_shared(
-                a, _corner(a, tile, step, steps), full.index(stage), blocks.index(3 * stage)
-            )
+            _load(a, _corner(a, tile, step, steps), full.index(stage), blocks.index(3 * stage))
             for side in gl.static_range(2):
                 corner, block = _corner(b, 2 * pair + side, step, steps), blocks.index(3 * stage + 1 + side)
-                tma.async_copy_global_to_shared(b, corner, full.index(stage), block)
+                _load(b, corner, full.index(stage), block)
             turn += 1
 
 
