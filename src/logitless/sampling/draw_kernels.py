@@ -12,7 +12,7 @@ from logitless.kernels.replay import replayed
 from logitless.kernels.softmax import NOTHING, entropy_share, part_entropy
 from logitless.kernels.tiles import ceil_div, power_of_two, tiles_for
 from logitless.sampling.gumbel_kernels import TILE, noise_bound
-from logitless.sampling.options import ARGMAX, CROWD, SOME_MASSES, STATS, Options, Sampled
+from logitless.sampling.options import ARGMAX, SOME_MASSES, STATS, Options, Sampled, crowded
 from logitless.sampling.search import (
     LAST,
     MASS_UNIT,
@@ -253,21 +253,18 @@ def finish(
 ) -> Sampled:
     rows, tiles = tops.shape
     listed = None if settings is None else torch.empty_like(tops, dtype=torch.int32)
+    warps = 4 if settings is None else 8 if crowded(rows, logits.shape[1]) else 16
     _finish[(rows,)](
         *(logits, logits.stride(0), logits.shape[1], tiles, settings, tops, parts, listed),
         *(proof or (None, None, None)),
         *out,
+        TILES=table_size(tiles),
+        SWEEP=4 * warps,
         GRAIN=_GRAINS[logits.dtype],
         PTX=tiles_for(logits.device).ptx,
-        **_search_shape(rows, tiles, settings is None),
+        num_warps=warps,
     )
     return out
-
-
-def _search_shape(rows: int, tiles: int, greedy: bool) -> dict[str, int]:
-    """A few rows want a short wait, and a crowd wants several programs on each multiprocessor."""
-    warps = 4 if greedy else 8 if rows >= CROWD else 16
-    return {"TILES": table_size(tiles), "SWEEP": 4 * warps, "num_warps": warps}
 
 
 @replayed

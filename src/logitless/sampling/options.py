@@ -12,7 +12,7 @@ Whole = int | Tensor | Sequence[int]
 
 TILE = 128  # consecutive ids that share their largest noise
 ROW_STRIDE = 0x2545F4914F6CDD1D  # between the seeds that one seed gives consecutive rows
-CROWD = 129  # rows from which the search takes another shape
+CROWD = 129  # the fewest rows that can be `crowded`
 COLDEST = 1e-30  # a lower temperature, if not 0, counts as this
 
 # Each option's dtype, its limits, and those in words.
@@ -100,6 +100,11 @@ class Options(NamedTuple):
             else torch.full((rows,), value, dtype=_LIMITS[name][0], device=device)
             for name, value in seeded._asdict().items()
         )
+
+
+def crowded(rows: int, vocab: int) -> bool:
+    """Whether the search gains more from several rows a multiprocessor than from a short wait for each."""
+    return rows >= CROWD and rows * TILE > vocab
 
 
 def checked_options(

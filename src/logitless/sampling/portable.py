@@ -56,7 +56,7 @@ def tiled(logits: Tensor) -> Tensor:
     return tiles.unflatten(1, (-1, TILE))
 
 
-def _leaders(tiles: Tensor, tops: Tensor, count: int) -> tuple[Tensor, Tensor]:
+def leaders(tiles: Tensor, tops: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """Each row's `count` largest logits, by falling value and then rising id, and those ids."""
     chosen = _ranked(tops, min(count, tops.shape[1])).sort().values
     logits = tiles.gather(1, chosen[..., None].expand(-1, -1, TILE)).flatten(1)
@@ -126,7 +126,7 @@ def _keys(options: Options, top: Tensor) -> tuple[Any, Any]:
 
 
 def _among_leaders(tiles: Tensor, tops: Tensor, top: Tensor, coldness: Tensor, options: Options) -> Tensor:
-    logits, ids = _leaders(tiles, tops, options.top_k)
+    logits, ids = leaders(tiles, tops, options.top_k)
     scaled = (logits - top) * coldness
     scores = scaled + keyed_gumbel(*_keys(options, top), ids)
     if not options.is_number("min_p", 0):

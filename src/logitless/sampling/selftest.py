@@ -10,7 +10,7 @@ from torch import Tensor
 from logitless.head import DTYPES, Head
 from logitless.kernels.support import on_device, unsupported
 from logitless.sampling import layout, portable, reference
-from logitless.sampling.options import ARGMAX, CROWD, SEARCH, SOME_MASSES, STATS, Options, Sampled
+from logitless.sampling.options import ARGMAX, CROWD, SEARCH, SOME_MASSES, STATS, Options, Sampled, crowded
 from logitless.sampling.penalties import Penalties
 from logitless.verify.rule import agreement, compare
 from logitless.verify.selftest import Check, Results, first_use, rehearsed
@@ -42,7 +42,7 @@ def logits_obstacle(logits: Tensor, needs: int) -> str | None:
     device, (rows, vocab) = logits.device, logits.shape
     skewed = needs <= SEARCH and logits.stride(0) % 16 != 0
     variant = Variant(
-        device, logits.dtype, _TESTED_AS[needs], 16, CROWD if rows >= CROWD else 8, skewed=skewed
+        device, logits.dtype, _TESTED_AS[needs], 16, CROWD if crowded(rows, vocab) else 8, skewed=skewed
     )
     return _too_wide(vocab) or unsupported(device) or first_use(_from_logits, "sample", variant, device)
 

@@ -143,6 +143,7 @@ def _rate_entries(
     variances: tl.tensor,
     ROWS: tl.constexpr,
     HEIGHT: tl.constexpr,
+    PTX: tl.constexpr,
 ) -> None:
     """Each entry's lead on level 0, and the tile's share of both budgets at each level."""
     tile, slot, bit = tl.program_id(0), tl.arange(0, HEIGHT * WORDS), tl.arange(0, 8)[:, None] * 4
@@ -150,7 +151,12 @@ def _rate_entries(
     # A thread keeps to one word of every `HEIGHT`-th row, so the loop exchanges nothing.
     lead = tl.full((8, HEIGHT * WORDS), 2 * _RAREST, tl.float32)
     rivalry, for_entropy, for_soft = lead, tl.zeros_like(lead), tl.zeros_like(lead)
-    for first in range(0, rows, HEIGHT):
+    if PTX:  # a line a thread, or each turn would wait for the device's memory
+        line = (words - slot + tl.minimum(slot * 32, rows * WORDS - 1)).to(tl.int64)
+        tl.inline_asm_elementwise(
+            "prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [line], tl.int32, False, 1
+        )
+    for first in tl.range(0, rows, HEIGHT, num_stages=1):
         row = first + slot // WORDS
         rung = ((tl.load(words + first * WORDS, row < rows, 0)[None, :] >> bit) & 15).to(tl.float32)
         both = tl.load(leads + row, row < rows, _NO_LEADS)[None, :]
@@ -235,12 +241,9 @@ def choose(
     _rate_entries[(tiles,)](
         *(leads, cells.rungs, row_facts, rows, by_entry, variances),
         ROWS=most_rows,
-        HEIGHT=2 * _RATE_WARPS * (shapes.row_elements // 8192),
-        num_warps=_RATE_WARPS,
+        HEIGHT=shapes.row_elements // 1024,
+        PTX=shapes.ptx,
     )
     _draw_entries[(tiles,)](variances, settings, head.vocab, by_entry, counts, num_warps=1)
     _list_entries[(ceil_div(tiles, group),)](by_entry, counts, tiles, *listed, TILES=table, GROUP=group)
     return listed
-
-
-_RATE_WARPS = 4

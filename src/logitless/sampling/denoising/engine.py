@@ -15,7 +15,7 @@ from logitless.sampling.denoising.choice import Listed, choose
 from logitless.sampling.denoising.exact import FACTS, add_listed_rows, close_rows, fold_cells, weigh_cells
 from logitless.sampling.denoising.race import GROUP, race
 from logitless.sampling.denoising.result import CANVAS, Denoised
-from logitless.sampling.denoising.screen import screen
+from logitless.sampling.denoising.screen import Cells, screen
 from logitless.sampling.layout import Codes
 from logitless.sampling.options import COLDEST, TILE, Options
 from logitless.sampling.packed.exact import describable
@@ -93,14 +93,17 @@ def _screened(
 ) -> None:
     shapes, rows, tiles = tiles_for(hidden.device), len(hidden), ceil_div(head.vocab, TILE)
     canvas = _canvas(hidden, settings, width, tiles * TILE // 4)
-    screened = screen(head, packed, hidden, settings, canvas.probabilities)
+    blocks, columns = ceil_div(rows, ROWS), ceil_div(head.dim, shapes.gather.cols)
+    splits = max(1, shapes.multiprocessors // (blocks * columns))
+    # The screen's results lie where the sums and the probabilities will.
+    room = settings.new_empty(rows * max(splits * head.dim, 3 * tiles))
+    screened = Cells(room[: 3 * rows * tiles].view(3, rows, tiles), canvas.probabilities.view(torch.int32))
+    screen(head, packed, hidden, settings, screened)
     length = settings.new_empty(1, dtype=torch.int32) if length is None else length
     listed = choose(head, hidden, settings, screened, canvas.podium, length, CANVAS)
     _race(canvas, head, screened.facts, screened.rungs, 0, tiles)
 
-    blocks, columns = ceil_div(rows, ROWS), ceil_div(head.dim, shapes.gather.cols)
-    splits = max(1, shapes.multiprocessors // (blocks * columns))
-    sums, cells = settings.new_empty(rows, splits * head.dim), None
+    sums, cells = room[: rows * splits * head.dim].view(rows, -1), None
     for first in range(0, head.vocab, width):
         cells = _weigh(canvas, head, first, listed, sums, cells)
         add_listed_rows[(blocks, columns, splits)](

@@ -6,7 +6,6 @@ how many rungs it lies below its cell's best.
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -177,11 +176,9 @@ def _screen_canvas(
 _paired_screen = in_gluon(_screen_canvas)
 
 
-def screen(head: Head, packed: Codes, hidden: Tensor, settings: Tensor, room: Tensor) -> Cells:
-    """The rungs go in `room`, which has half a byte for each row and entry."""
-    shapes, coded, rows = tiles_for(room.device), code_hidden(hidden, packed, 1), len(hidden)
+def screen(head: Head, packed: Codes, hidden: Tensor, settings: Tensor, cells: Cells) -> None:
+    shapes, coded, rows = tiles_for(hidden.device), code_hidden(hidden, packed, 1), len(hidden)
     blocks, tiles, paired = ceil_div(rows, ROWS.value), len(packed.codes), shapes.paired and shapes.ptx
-    cells = Cells(settings.new_empty(3, rows, tiles), room.view(torch.int32))
     operands = packed.codes.view(-1, PLANE.value), coded.codes
     programs = min(blocks * ceil_div(tiles, 2), shapes.multiprocessors) if paired else blocks * tiles
     (_paired_screen if paired else _screen_canvas)[(programs,)](
@@ -190,4 +187,3 @@ def screen(head: Head, packed: Codes, hidden: Tensor, settings: Tensor, room: Te
         PAIRED=paired,
         PTX=shapes.ptx,
     )
-    return cells
