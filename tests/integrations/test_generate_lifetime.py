@@ -6,6 +6,7 @@ import pickle
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -146,15 +147,22 @@ def test_a_graph_is_recorded_when_training_has_left_all_memory_in_the_allocators
 
 
 @pytest.mark.gpu
-def test_a_graph_does_not_write_to_memory_that_was_freed_with_another():
-    """PyTorch frees a stream's cuBLAS workspace with any graph that was recorded on it."""
+def test_graphs_keep_their_own_cublas_workspaces_whatever_pytorch_frees():
     x, weight = (torch.randn(rows, 16384, dtype=torch.bfloat16, device=DEVICE) for rows in (8, 256))
-    expected = x @ weight.T  # a sum this long is split, through the workspace
-    first, second = (graphs.capture(lambda: x @ weight.T, None) for _ in range(2))
-    del first
-    torch.cuda.empty_cache()
-    bystanders = [torch.zeros(2**25, dtype=torch.uint8, device=DEVICE) for _ in range(4)]
-    assert torch.equal(second(), expected) and not any(map(torch.any, bystanders))
+    products = [
+        partial(torch.mm, x, weight.T),
+        partial(torch.nn.functional.linear, x, weight, weight[0, :256]),
+    ]
+    for product in products:  # sums this long are split, through a workspace
+        expected = product()
+        graphs.capture(product, None)  # dropped, so that its stream serves again
+        first, second = (graphs.capture(product, None) for _ in range(2))
+        assert first.lane.stream != second.lane.stream
+        torch._C._cuda_clearCublasWorkspaces()  # as torch.compile does when it records
+        torch.cuda.empty_cache()
+        bystanders = [torch.zeros(2**25, dtype=torch.uint8, device=DEVICE) for _ in range(4)]
+        assert torch.equal(first(), expected) and torch.equal(second(), expected)
+        assert not any(map(torch.any, bystanders))
 
 
 def test_training_mode_is_served_and_keeps_nothing_unless_dropout_is_on():

@@ -1,13 +1,15 @@
 """Recording a function's launches as a CUDA graph."""
 
 import gc
+import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from itertools import count
 from threading import RLock
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -22,6 +24,8 @@ RECORDING = RLock()  # one capture at a time in a process
 _INDEXING = aten.index.Tensor, aten.index_put.default, aten.index_put_.default
 _POOLS_BETWEEN_SWEEPS = 16
 _new_pools = count(1)
+_idle_streams: dict[int, list[torch.cuda.Stream]] = defaultdict(list)  # by device
+_workspace_keepers: dict[torch.cuda.Stream, torch.cuda.CUDAGraph] = {}
 
 
 class CaptureError(Exception):
@@ -46,6 +50,7 @@ class Replay(Generic[T]):
 
     graph: torch.cuda.CUDAGraph
     result: T
+    lane: "_Lane"
 
     def __call__(self) -> T:
         self.graph.replay()
@@ -64,12 +69,11 @@ class Recorder:
 
 def capture(function: Callable[[], T], sibling: Replay[Any] | None) -> Replay[T]:
     """Record a function that has run before. It shares memory with `sibling`, whose result it may spoil."""
-    pool = None if sibling is None else sibling.graph.pool()
-    if pool is None and next(_new_pools) % _POOLS_BETWEEN_SWEEPS == 0:
+    if sibling is None and next(_new_pools) % _POOLS_BETWEEN_SWEEPS == 0:
         _sweep()  # or every graph that was ever dropped would keep its pool reserved
     for _ in range(2):
         try:
-            return _capture(function, pool)
+            return _capture(function, sibling)
         except (torch.OutOfMemoryError, torch.AcceleratorError) as error:
             if "out of memory" not in str(error):  # streams and graphs take theirs from the driver
                 raise
@@ -82,21 +86,52 @@ def _sweep() -> None:
         torch.cuda.empty_cache()
 
 
-def _capture(function: Callable[[], T], pool: Any) -> Replay[T]:
+class _Lane:
+    """A stream that the graphs of one pool are recorded on, and no others while they live.
+
+    cuBLAS has a workspace for each stream, so graphs of different pools can then run side by side.
+    """
+
+    def __init__(self) -> None:
+        idle = _idle_streams[torch.cuda.current_device()]
+        self.stream = idle.pop() if idle else torch.cuda.Stream()
+        weakref.finalize(self, idle.append, self.stream)
+
+
+def _capture(function: Callable[[], T], sibling: Replay[Any] | None) -> Replay[T]:
+    torch.cuda.current_blas_handle()  # a thread's first cannot be made while recording
+    with RECORDING, _no_collection():
+        lane, pool = (_Lane(), None) if sibling is None else (sibling.lane, sibling.graph.pool())
+        with torch.cuda.stream(lane.stream):
+            # PyTorch frees workspaces under the graphs that use them: when it compiles, and lately also with
+            # any graph of the stream. So they come from a pool that is kept for good and serves nothing else.
+            keeper = _workspace_keepers.get(lane.stream)  # dropped only after this recording
+            _workspace_keepers[lane.stream] = _record(_use_workspaces, keeper and keeper.pool())[0]
+            return Replay(*_record(function, pool), lane)
+
+
+def _use_workspaces() -> None:
+    def multiply() -> None:
+        square = torch.zeros(16, 16, device="cuda")
+        torch.addmm(square[0], square, square @ square)
+
+    with alongside(multiply, torch.device("cuda")):
+        multiply()
+
+
+def _record(function: Callable[[], T], pool: Any) -> tuple[torch.cuda.CUDAGraph, T]:
+    """Not `torch.cuda.graph`, which waits for the device and empties the allocator's cache."""
     graph = torch.cuda.CUDAGraph()
-    # Not `torch.cuda.graph`, which waits for the device and empties the allocator's cache.
-    with RECORDING, _no_collection(), _own_workspaces(), torch.cuda.stream(_recording_streams().main):
-        graph.capture_begin(pool, capture_error_mode="thread_local")
-        try:
-            with _NoWaiting():
-                result = function()
-        except torch.OutOfMemoryError:
-            raise
-        except RuntimeError as error:
-            raise CaptureError(str(error).partition("\n")[0]) from error
-        finally:
-            graph.capture_end()
-    return Replay(graph, result)
+    graph.capture_begin(pool, capture_error_mode="thread_local")
+    try:
+        with _NoWaiting():
+            return graph, function()
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        raise CaptureError(str(error).partition("\n")[0]) from error
+    finally:
+        graph.capture_end()
 
 
 @contextmanager
@@ -114,11 +149,11 @@ def _no_collection() -> Iterator[None]:
 @contextmanager
 def alongside(function: Callable[[], object], device: torch.device) -> Iterator[None]:
     """Call `function` before the block, or, in a graph, on a branch beside it. They must be independent."""
-    branch = _recording_streams().branch if device.type == "cuda" else None
-    if branch is None or not torch.cuda.is_current_stream_capturing():
+    if device.type != "cuda" or not torch.cuda.is_current_stream_capturing():
         function()
         yield
         return
+    branch = _branch_of(torch.cuda.current_stream())
     branch.wait_stream(torch.cuda.current_stream())
     try:
         with torch.cuda.stream(branch):
@@ -128,42 +163,9 @@ def alongside(function: Callable[[], object], device: torch.device) -> Iterator[
         torch.cuda.current_stream().wait_stream(branch)
 
 
-class _Streams(NamedTuple):
-    main: torch.cuda.Stream
-    branch: torch.cuda.Stream
-
-
-def _recording_streams() -> _Streams:
-    return _streams_of(torch.cuda.current_device())
-
-
 @cache
-def _streams_of(device: int) -> _Streams:
-    return _Streams(torch.cuda.Stream(device), torch.cuda.Stream(device, priority=-1))
-
-
-@contextmanager
-def _own_workspaces() -> Iterator[None]:
-    """Has cuBLAS take its workspaces from the pool of the graph that is recorded, and from no other.
-
-    PyTorch keeps one for each stream, and frees it with any graph of that stream, and when it compiles. So
-    one from outside the pool could be freed under the graph. Dropping a trivial graph unbinds it.
-    """
-
-    def unbind() -> None:
-        for stream in _recording_streams():
-            with torch.cuda.stream(stream):
-                graph = torch.cuda.CUDAGraph()
-                graph.capture_begin(capture_error_mode="thread_local")
-                unused.zero_()
-                graph.capture_end()
-                graph.reset()
-
-    torch.cuda.current_blas_handle()  # a thread's first cannot be made while recording
-    unused = torch.empty(1, device="cuda")
-    unbind()
-    yield
-    unbind()
+def _branch_of(stream: torch.cuda.Stream) -> torch.cuda.Stream:
+    return torch.cuda.Stream(stream.device, priority=-1)
 
 
 class _NoWaiting(TorchDispatchMode):
