@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from logitless.dflash.layers import Selector
+from logitless.sampling.portable import leaders, tiled
 
 
 class Candidates(NamedTuple):
@@ -23,12 +24,9 @@ class Drafts(NamedTuple):
 def best_candidates(products: Tensor, bias: Tensor | None, count: int) -> Candidates:
     """From the head's `[rows, vocab]` products. NaN counts as infinity."""
     logits = products.float() + (0.0 if bias is None else bias)  # adding zero makes -0 tie with 0
-    logits.nan_to_num_(torch.inf, torch.inf, -torch.inf)
-    # Integers that order as the floats do, with room for the id to break ties.
-    bits = logits.view(torch.int32)
-    keys = (bits ^ (bits >> 31 & 0x7FFFFFFF)).long() * 2**32 - torch.arange(bits.shape[1], device=bits.device)
-    tokens = keys.topk(count).indices
-    return Candidates(tokens, logits.gather(1, tokens))
+    tiles = tiled(logits.nan_to_num_(torch.inf, torch.inf, -torch.inf))
+    best, tokens = leaders(tiles, tiles.amax(2), count)
+    return Candidates(tokens, best)
 
 
 def walk(

@@ -15,7 +15,7 @@ from logitless.bench import generation
 from logitless.bench.generation import MODES, OURS, PEERS, QWEN3_SMALL
 from logitless.bench.timing import elapsed_ms, in_turns
 from logitless.cli.bench.options import add_head, chosen_heads
-from logitless.cli.options import add_device, chosen_device
+from logitless.cli.options import add_device, at_least, chosen_device
 from logitless.cli.output import print_environment, print_json, print_table
 
 _STATES = 8192
@@ -31,22 +31,16 @@ def add_ops(ops: Any) -> None:
         metavar="TYPE",
         help="this transformers model type instead, such as gpt2, with a flat head",
     )
-    add("--layers", type=_positive, default=QWEN3_SMALL["layers"], help=usual)
-    add("--prompts", type=_positive, nargs="+", default=[1, 16], help=f"batch sizes {usual}")
-    add("--prompt-tokens", type=_positive, default=128, help=usual)
-    add("--new-tokens", type=_positive, nargs="+", default=[256, 32], help=usual)
+    add("--layers", type=at_least(1), default=QWEN3_SMALL["layers"], help=usual)
+    add("--prompts", type=at_least(1), nargs="+", default=[1, 16], help=f"batch sizes {usual}")
+    add("--prompt-tokens", type=at_least(1), default=128, help=usual)
+    add("--new-tokens", type=at_least(1), nargs="+", default=[256, 32], help=usual)
     add("--modes", nargs="+", choices=list(MODES), default=list(MODES), help=usual)
     add("--changing", action="store_true", help="precede each timed call by one with another batch size")
     add("--peers", nargs="*", choices=list(PEERS), help="(default: all; on a CPU, eager)")
-    add("--repeats", type=_positive, default=3, help=f"timed calls of each {usual}")
+    add("--repeats", type=at_least(1), default=3, help=f"timed calls of each {usual}")
     add("--json", action="store_true")
     add_device(op)
-
-
-def _positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text} is not at least 1")
-    return int(text)
 
 
 def _bench(args: argparse.Namespace) -> int:

@@ -56,9 +56,11 @@ def _random_states(device: torch.device) -> list[Tensor]:
 def _observe(model: Any, tokens: Tensor) -> tuple[Layout, Tensor]:
     twins = twin_of(model)
     twin, head = twins[model], twins[head_layers(model)[-1]]
+    # Not the head itself, which would be in a cycle with `project`.
+    weight, bias = head.weight.detach(), None if head.bias is None else head.bias.detach()
 
     def project(hidden: Tensor) -> Tensor:
-        operands = Operands(hidden, head.weight.detach(), None if head.bias is None else head.bias.detach())
+        operands = Operands(hidden, weight, bias)
         return lazy_linear(operands, Projection(operands, Report("")))
 
     vars(head)["forward"] = project
