@@ -348,6 +348,7 @@ def test_other_modes_of_differentiation_get_the_stock_loss():
 def test_an_unpatched_model_is_freed_without_the_collector():
     _, model, _ = twins()
     model(**batch()).loss.backward()
+    model.eval().generate(batch()["input_ids"], max_new_tokens=2)
     logitless.unpatch(model)
     weight = weakref.ref(model.lm_head.weight)
     gc.disable()
