@@ -20,7 +20,6 @@ from triton.compiler import ASTSource
 from triton.experimental import gluon
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime.jit import mangle_type
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from logitless.kernels.launch import Kernel
 from logitless.kernels.paired import paired_operand
@@ -43,7 +42,7 @@ def _described(value):
     """An argument as (type, what a launch would specialize on)."""
     if isinstance(value, torch.Tensor):
         return "*" + _TYPES[value.dtype], 16 if value.data_ptr() % 16 == 0 else 0
-    if isinstance(value, TensorDescriptor):
+    if hasattr(value, "block_shape"):
         return f"tensordesc<{_TYPES[value.base.dtype]}{list(value.block_shape)}>".replace(" ", ""), 0
     if isinstance(value, float):
         return "fp32", 0

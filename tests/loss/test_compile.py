@@ -85,7 +85,7 @@ def test_a_captured_step_replays_on_new_inputs(engine):
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
-        kept = step(static | {"method": "dense"})
+        kept = step(static)
     torch.cuda.synchronize()
     copies = {name: value.clone() for name, value in kept.items()}
     with record_engines() as engines, torch.cuda.graph(graph, stream=stream):

@@ -79,7 +79,7 @@ def test_a_scale_of_zero_makes_every_entry_equally_likely(engine):
 
 # Tokens, the workspace in MiB for each engine, the reduction and the steps that the route takes.
 ROUTES = {
-    "whole": (300, {"portable": None, "dense": None}, "none", ["whole"]),
+    "whole": (300, {"portable": None, "dense": 64}, "none", ["whole"]),
     "early": (810, {"portable": 6.0, "dense": 2.7}, "mean", ["early"]),
     "one sweep": (300, {"portable": 0.7, "dense": 0.5}, "none", ["recomputed", "sweep"]),
     "two sweeps": (600, {"portable": 0.3, "dense": 0.3}, "sum", ["recomputed", "sweep", "sweep"]),

@@ -65,15 +65,27 @@ def test_sound_kernels_pass_whatever_mode_the_caller_is_in(engine_name):
     problem, generator = peaked(20), torch.get_rng_state()
     with torch.inference_mode(), torch.autocast(DEVICE.type, torch.bfloat16), record_engines() as engines:
         linear_cross_entropy(**problem, method=engine_name)
-    assert engines == [engine_name] and list(selftest._obstacles.values()) == [None]
+    assert engines == [engine_name] and set(selftest._obstacles.values()) == {None}
     assert torch.equal(torch.get_rng_state(), generator)
 
 
 @pytest.mark.usefixtures("first_use")
 def test_faulty_dense_kernels_give_way_to_the_portable_path(monkeypatch):
+    monkeypatch.setattr("logitless.loss.dispatch.is_small", lambda *_: False)
     corrupt(monkeypatch, dense, "a wrong scale", when=lambda job, blocks: blocks.NAME == "dense")
     (message,) = warnings_of_two_calls("dense", served_by="portable")
     assert "dense Triton path is off" in message and "weight gradient" in message
+
+
+@pytest.mark.usefixtures("first_use")
+def test_a_faulty_short_way_gives_way_to_the_dense_engine(monkeypatch):
+    from logitless.loss import small_kernels
+
+    monkeypatch.setattr("logitless.loss.dispatch.is_small", lambda *_: True)
+    sound = small_kernels.hidden_gradient
+    monkeypatch.setattr(small_kernels, "hidden_gradient", lambda *arguments: sound(*arguments) * 1.1)
+    (message,) = warnings_of_two_calls("dense", served_by="dense")
+    assert "small Triton path is off" in message and "hidden gradient" in message
 
 
 @pytest.mark.usefixtures("first_use")
@@ -113,11 +125,9 @@ def test_without_triton_the_portable_path_runs_after_one_warning():
         "support.DEVICE_TYPES.add('cpu')\n"
         "for name in ['triton', *(name for name in sys.modules if name.startswith('triton.'))]:\n"
         "    sys.modules.pop(name, None)\n"
-        "class Missing:\n"
-        "    def find_spec(name, *_):\n"
-        "        if name == 'triton':\n"
-        "            raise ModuleNotFoundError(name)\n"
-        "sys.meta_path.insert(0, Missing)\n"
+        "from importlib.machinery import PathFinder\n"
+        "find = PathFinder.find_spec\n"
+        "PathFinder.find_spec = lambda name, *rest: None if name == 'triton' else find(name, *rest)\n"
         "for engine in ('screened', 'dense', 'dense'):\n"
         "    judging.check(engine, problems.peaked(), served_by='portable')"
     )

@@ -120,7 +120,8 @@ def _may_screen(job: Job, forced: bool) -> bool:
         _screen_pays(job, 5000 / head.vocab, probed=False) and tiles_for(job.device).fast_int8
     ):
         return False
-    if _capturing(job) or obstacle("screened", Variant.of(job)) is not None:
+    # The dense engine is its fallback, also in a graph, where no self-test can run.
+    if _capturing(job) or obstacle("dense", Variant.of(job)) or obstacle("screened", Variant.of(job)):
         return False
     from logitless.loss.screened.engine import room_for
 
