@@ -31,6 +31,9 @@ def test_the_tiles_of_consumer_cards(engine, monkeypatch, request):
     compact = tiles.tiles_for_architecture(8)
     monkeypatch.setattr(tiles, "INTERPRETED", compact._replace(ptx=False))
     monkeypatch.setattr(tiles, "tiles_for_architecture", lambda major: compact)
+    monkeypatch.setattr(
+        "logitless.kernels.replay._compiles", lambda _: False
+    )  # plans would outlive the tiles
     tiles.tiles_for.cache_clear()
     request.addfinalizer(tiles.tiles_for.cache_clear)
     check(engine, ignoring(peaked()))

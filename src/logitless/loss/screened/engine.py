@@ -11,7 +11,9 @@ from logitless.kernels.replay import replayed
 from logitless.kernels.tiles import ROWS, ceil_div
 from logitless.loss.job import Gradients, Job
 from logitless.loss.screened import tail
+from logitless.loss.screened.audit import audit
 from logitless.loss.screened.exact import listed_lse
+from logitless.loss.screened.first_pass import STRATA, FirstPass, first_pass, reference
 from logitless.loss.screened.gains import Saved
 from logitless.loss.screened.gradients import Declined, gradients
 from logitless.loss.screened.lists import Candidates, Threshold, choose, write
@@ -61,7 +63,7 @@ class _Opening(NamedTuple):
     found: Probe
     # By column: the sampled pieces, the hot pieces, the shares of the large cold entries, the tail.
     partials: Partials
-    first: tail.FirstPass
+    first: FirstPass
     first_entries: Tensor
 
 
@@ -75,22 +77,22 @@ def begin(job: Job) -> Begun:
     job, vocab = job._replace(active=None), job.head.vocab
     first_look = look(None, job)
     fetched, order = fetch(first_look.report), first_look.keys.argsort(stable=True)
-    opening = _open(None, job, first_look, order, tail.first_pass(vocab, job.device))
+    opening = _open(None, job, first_look, order, first_pass(vocab, job.device))
     return Begun(opening, cache(lambda: verdict(fetched(), vocab)))
 
 
 @replayed
-def _open(_: None, job: Job, first_look: Look, order: Tensor, first: tail.FirstPass) -> _Opening:
+def _open(_: None, job: Job, first_look: Look, order: Tensor, first: FirstPass) -> _Opening:
     found, entries = arrange(job, first_look, order, first.positions)
     pieces = entries.shape[0] // ROWS
     partials = Partials.like(found.frames.new_empty(job.count, pieces + _LIST_SHARES + 1), job.asked)
     opening = _Opening(found, partials, first, entries)
     if job.head.vocab >= _EAGER_VOCAB:
-        _first_pass(job, opening)
+        _run_first_pass(job, opening)
     return opening
 
 
-def _first_pass(job: Job, opening: _Opening) -> None:
+def _run_first_pass(job: Job, opening: _Opening) -> None:
     found, partials, first, entries = opening
     tiles, columns = ceil_div(job.count, ROWS), range(entries.shape[0] // ROWS)
     listed_lse(job, found.tokens, tiles, partials, columns, entries, first.edges, shared=True)
@@ -117,16 +119,16 @@ class _Scanned(NamedTuple):
 
 
 def _hot_columns(found: Probe) -> range:
-    return range(tail.STRATA.value, tail.STRATA.value + found.hot // ROWS)
+    return range(STRATA.value, STRATA.value + found.hot // ROWS)
 
 
 @replayed
 def _scan(faint: float, job: Job, opening: _Opening, tiles: int, room: int) -> _Scanned:
     found, partials, first, _ = opening
     if job.head.vocab < _EAGER_VOCAB:
-        _first_pass(job, opening)
+        _run_first_pass(job, opening)
     hot_stats = summarize(job.head, job.tokens, partials, _hot_columns(found))
-    references, bars = tail.reference(job, found, tiles, hot_stats, partials.lse, first.stands_for, faint)
+    references, bars = reference(job, found, tiles, hot_stats, partials.lse, first.stands_for, faint)
     return _Scanned(hot_stats, references, bars, screen(job, found, references, bars, room))
 
 
@@ -140,12 +142,10 @@ def _finish(_: None, job: Job, opening: _Opening, scanned: _Scanned, room: int) 
 
     capacity = min(seen.by_entry.numel() // ROWS, room // (4 * ROWS + 4))
     lists = write(candidates, large, capacity, range(tiles), boosted=False)
-    exact, shares = (
-        partial(listed_lse, job, found.tokens, tiles, partials),
-        range(hot.stop, hot.stop + _LIST_SHARES),
-    )
+    exact = partial(listed_lse, job, found.tokens, tiles, partials)
+    shares = range(hot.stop, hot.stop + _LIST_SHARES)
     exact(shares, lists.rows, lists.edges)
-    repair = tail.audit(job, found, extremes, partials, lists.edges, capacity)
+    repair = audit(job, found, extremes, partials, lists.edges, capacity)
     exact(range(shares.start, shares.stop + 1), found.entries, repair, shared=True)
     stats = summarize(job.head, job.tokens, partials, range(hot.start, shares.stop + 1))
     return Saved(stats, found, seen, references, tail_errors, label_sizes, repair)

@@ -1,7 +1,5 @@
-"""Per-token steps around the screen: its reference, the sum of its tail, and the audit of the result."""
+"""The tail that the screen summed: its noise, and its place among the exact results."""
 
-from functools import lru_cache
-from typing import NamedTuple
 
 import torch
 import triton
@@ -11,100 +9,21 @@ from torch import Tensor
 from logitless.kernels.launch import kernel
 from logitless.kernels.product import LOG2E, ROWS
 from logitless.kernels.quantize import ENERGY, FACTS, SIZE, STEP
-from logitless.kernels.softmax import NOTHING, log_sum_exp, softplus
-from logitless.kernels.tiles import round_up
+from logitless.kernels.softmax import NOTHING
 from logitless.loss.job import Job
-from logitless.loss.screened import probe
 from logitless.loss.screened.lists import CERTAIN
-from logitless.loss.screened.probe import PROBED, Probe
+from logitless.loss.screened.probe import Probe
 from logitless.loss.screened.screen import Screened
-from logitless.loss.token_kernels import LABEL_LOGIT, LSE, STAT_COLUMNS, TOP_LOGIT, Partials
+from logitless.loss.token_kernels import LABEL_LOGIT, STAT_COLUMNS, Partials
 
-STRATA = tl.constexpr(8)
-# The standard deviation of an int8 logit, for the worst pair, past which a large one could be missed.
-_NOISIEST = tl.constexpr(1.0)
-# An entry with less than this share of the best hot one's probability is no rival, even at that noise.
-_RIVAL_SHARE = 0.04
 # Where `extremes` has each row of facts.
-_WORST_TOKEN, _WORST_ENTRY, _MEAN_ENTRY = (tl.constexpr(row * FACTS) for row in range(3))
-
-
-class FirstPass(NamedTuple):
-    """What every token computes before the screen: a sample of the tail, then the hot entries."""
-
-    positions: Tensor
-    edges: Tensor  # of that one list
-    stands_for: Tensor  # how many entries one of each sampled piece's does
-
-
-@lru_cache(maxsize=16)
-def first_pass(vocab: int, device: torch.device) -> FirstPass:
-    """The sample thins out geometrically, as the probability does."""
-    hot, entries = probe.hot_entries(vocab), round_up(vocab, probe.ENTRY_PADDING)
-    count, piece = STRATA.value * ROWS.value, ROWS.value
-    edges = [hot * (entries / hot) ** (i / count) for i in range(count + 1)]
-    # Counting three quarters keeps the reference below the truth for nearly every token.
-    stands_for = [0.75 * (edges[i + piece] - edges[i]) / piece for i in range(0, count, piece)]
-    return FirstPass(
-        torch.tensor([*map(int, edges[:-1]), *range(hot)], device=device),
-        torch.tensor([0, (count + hot) // piece], dtype=torch.int32, device=device),
-        torch.tensor(stands_for, dtype=torch.float32, device=device),
-    )
-
-
-@kernel("row_stride")
-def _reference(
-    tokens: tl.tensor,
-    hot_stats: tl.tensor,
-    partial_lse: tl.tensor,
-    row_stride: tl.tensor,
-    stands_for: tl.tensor,
-    faint: tl.tensor,
-    rival_share: tl.tensor,
-    references: tl.tensor,
-    bars: tl.tensor,
-) -> None:
-    slot, strata = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, STRATA)
-    token = tl.load(tokens + slot)
-    t = tl.maximum(token, 0).to(tl.int64)
-    hot_lse = tl.load(hot_stats + t * STAT_COLUMNS + LSE)
-    sampled = tl.exp(tl.load(partial_lse + t[:, None] * row_stride + strata[None, :]) - hot_lse[:, None])
-    # One likely entry in the sample must not stand for hundreds.
-    tail = tl.sum(tl.minimum(sampled, 2.0**-8) * tl.load(stands_for + strata)[None, :], 1)
-    reference = tl.where(token >= 0, hot_lse + tl.log(1 + tail), float("inf"))
-    tl.store(references + slot, reference)
-    if rival_share > 0:
-        best = tl.exp(tl.load(hot_stats + t * STAT_COLUMNS + TOP_LOGIT) - reference)
-        faint = tl.minimum(faint, tl.min(tl.where(token >= 0, best, 1.0)) * rival_share)
-    # As a power of two, a bar decides the same for a squared norm and for its exponent byte.
-    bar = tl.maximum(faint * faint, 1e-30).to(tl.int32, bitcast=True) >> 23 << 23
-    tl.store(bars + tl.program_id(0), bar.to(tl.float32, bitcast=True))
-
-
-def reference(
-    job: Job,
-    found: Probe,
-    tiles: int,
-    hot_stats: Tensor,
-    partial_lse: Tensor,
-    stands_for: Tensor,
-    faint: float,
-) -> tuple[Tensor, Tensor]:
-    """Each token's log-sum-exp, estimated from below, and each tile's bar.
-
-    A reference far too low would inflate its tile's norms. An entry whose squared norm reaches the bar is
-    computed exactly: any above `faint`, and any that might be a token's argmax.
-    """
-    references, bars = hot_stats.new_empty(tiles * ROWS.value), hot_stats.new_empty(tiles)
-    _reference[(tiles,)](
-        *(found.tokens, hot_stats, partial_lse, partial_lse.stride(0), stands_for),
-        *(faint, _RIVAL_SHARE * job.asked.argmax, references, bars),
-    )
-    return references, bars
+WORST_TOKEN, WORST_ENTRY, _MEAN_ENTRY = (tl.constexpr(row * FACTS) for row in range(3))
 
 
 @triton.jit
-def _noise(token_step: tl.tensor, token_energy: tl.tensor, entry: tl.tensor, scale: tl.tensor) -> tl.tensor:
+def logit_noise(
+    token_step: tl.tensor, token_energy: tl.tensor, entry: tl.tensor, scale: tl.tensor
+) -> tl.tensor:
     """An int8 logit's standard deviation: rounding has a variance of a twelfth of the step's square."""
     entry_step = tl.load(entry + STEP)
     variance = token_step * token_step * tl.load(entry + ENERGY) + token_energy * entry_step * entry_step
@@ -126,14 +45,14 @@ def _extremes(
     for start in range(0, entries, BLOCK):
         x = tl.load(entry_facts + fact * entries + start + k, start + k < entries, 0.0)
         worst, total = tl.maximum(worst, tl.where(x == x, x, float("inf"))), total + x
-    tl.store(out + _WORST_ENTRY + fact, tl.max(worst))
+    tl.store(out + WORST_ENTRY + fact, tl.max(worst))
     tl.store(out + _MEAN_ENTRY + fact, tl.sum(total) / entries)
     worst = tl.zeros((BLOCK,), tl.float32)
     for start in range(0, tokens, BLOCK):
         x = tl.load(token_facts + fact * tokens + start + k, start + k < tokens, 0.0)
         sound = (x == x) & (tl.load(tails + start + k, start + k < tokens, 0.0) >= 0)  # NaN after an overflow
         worst = tl.maximum(worst, tl.where(sound, x, float("inf")))
-    tl.store(out + _WORST_TOKEN + fact, tl.max(worst))
+    tl.store(out + WORST_TOKEN + fact, tl.max(worst))
 
 
 def extremes_of(seen: Screened) -> Tensor:
@@ -187,7 +106,7 @@ def _close(
     log_label = tl.maximum(tl.load(hot_stats + t * STAT_COLUMNS + LABEL_LOGIT) - reference, -200.0)
     label_share = tl.where(in_tail, tl.exp(log_label), 0.0)
     tail, facts = tl.maximum(tl.load(tails + slot) - label_share, 0.0), token_facts + slot
-    noise = _noise(
+    noise = logit_noise(
         tl.load(facts + all_tokens * STEP),
         tl.load(facts + all_tokens * ENERGY),
         extremes + _MEAN_ENTRY,
@@ -230,55 +149,3 @@ def close(
         *(entries, found.hot, job.head.scale),
     )
     return tail_errors, label_sizes
-
-
-@kernel("row_stride", "tiles", "capacity", "first_cold", "all_pieces")
-def _audit(
-    report: tl.tensor,
-    partial_lse: tl.tensor,
-    partial_top: tl.tensor,
-    row_stride: tl.tensor,
-    extremes: tl.tensor,
-    scale: tl.tensor,
-    edges: tl.tensor,
-    tiles: tl.tensor,
-    capacity: tl.tensor,
-    first_cold: tl.tensor,
-    all_pieces: tl.tensor,
-    repair: tl.tensor,
-) -> None:
-    probed, parts = report + tl.arange(0, PROBED), STRATA + tl.arange(0, 64)[None, :]
-    t = tl.load(probed + probe.ROW * PROBED).to(tl.int64)
-    label_logit = tl.load(probed + probe.LABEL_LOGIT * PROBED).to(tl.float32)
-    nll = tl.load(probed + probe.NLL * PROBED).to(tl.float32)
-    at, inside = t[:, None] * row_stride + parts, parts < row_stride
-    odds = log_sum_exp(tl.load(partial_lse + at, inside, NOTHING), NOTHING) - label_logit
-    error = softplus(odds) - nll
-    # Allow half of what rounding the label's logit to bfloat16 does to stock's loss and, where the
-    # log-sum-exp is a result too, of what rounding the top logit does to that.
-    rounded = tl.abs(label_logit) * tl.load(probed + probe.MISS * PROBED).to(tl.float32)
-    if partial_top is not None:
-        top = tl.max(tl.load(partial_top + at, inside, NOTHING), 1)
-        rounded = tl.minimum(rounded, tl.abs(top) * tl.exp(top - label_logit - nll))
-    allowed = rounded * 2.0**-11 + nll * 2.0**-23
-    worst_token, worst_entry = extremes + _WORST_TOKEN, extremes + _WORST_ENTRY
-    sound = tl.sum(error * error) <= tl.sum(allowed * allowed)
-    sound &= (
-        _noise(tl.load(worst_token + STEP), tl.load(worst_token + ENERGY), worst_entry, scale) < _NOISIEST
-    )
-    sound &= tl.load(edges + tiles) <= capacity
-    tl.store(repair, first_cold)
-    tl.store(repair + 1, tl.where(sound, first_cold, all_pieces))
-
-
-def audit(
-    job: Job, found: Probe, extremes: Tensor, partials: Partials, edges: Tensor, capacity: int
-) -> Tensor:
-    """The edges of the pieces of `found.entries` to compute exactly after all: none, or all cold ones."""
-    repair = edges.new_empty(2)
-    _audit[(1,)](
-        *(found.report, partials.lse, partials.top, partials.lse.stride(0), extremes),
-        *(job.head.scale, edges, edges.shape[0] - 1, capacity),
-        *(found.hot // ROWS.value, found.entries.shape[0] // ROWS.value, repair),
-    )
-    return repair
