@@ -40,6 +40,7 @@ _TYPES = {
 
 def _described(value):
     """An argument as (type, what a launch would specialize on)."""
+    value = getattr(value, "example", value)  # a plan's changing number
     if isinstance(value, torch.Tensor):
         return "*" + _TYPES[value.dtype], 16 if value.data_ptr() % 16 == 0 else 0
     if hasattr(value, "block_shape"):

@@ -1,6 +1,7 @@
 """Running an op forward and backward, and holding the outcome to the accuracy contract."""
 
 import contextlib
+import threading
 from unittest import mock
 
 import pytest
@@ -53,7 +54,8 @@ def dense_routes():
 
     def noting(name, step):
         def noted(*arguments, **keywords):
-            steps.append(name)
+            if not threading.current_thread().name.startswith("ThreadPool"):  # as a self-test's is
+                steps.append(name)
             return step(*arguments, **keywords)
 
         return noted

@@ -2,7 +2,7 @@
 
 import pytest
 from judging import check, method_of, on_engines, outcome
-from machine import GPU
+from machine import GPU, run_python
 from problems import ignoring, peaked
 
 from logitless import linear_cross_entropy
@@ -37,3 +37,15 @@ def test_the_tiles_of_consumer_cards(engine, monkeypatch, request):
     tiles.tiles_for.cache_clear()
     request.addfinalizer(tiles.tiles_for.cache_clear)
     check(engine, ignoring(peaked()))
+
+
+def test_a_rehearsal_names_its_kernels_before_threads_can_race_to():
+    program = (
+        "import torch\n"
+        "from logitless.kernels.launch import rehearsing\n"
+        "from logitless.loss.dense_kernels import _rescale, rescale\n"
+        "with rehearsing():\n"
+        "    rescale(*torch.ones(3, 4))\n"
+        "    assert _rescale.function.hash"
+    )
+    assert run_python("-c", program, TRITON_INTERPRET="0").returncode == 0

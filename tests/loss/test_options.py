@@ -5,7 +5,6 @@ import random
 import pytest
 import torch
 from judging import check, dense_routes, on_engines
-from machine import GPU
 from problems import batched, biased, class_weighted, ignoring, peaked
 
 rare_build = pytest.mark.rare_build
@@ -98,8 +97,6 @@ def test_dense_route(engine, route, variant):
     # The portable path keeps the cap's slope beside the logits.
     slack = 1.5 if (engine, variant, route) == ("portable", "all options", "early") else 1
     problem |= {"workspace_mib": workspaces[engine] and workspaces[engine] * slack, "reduction": reduction}
-    if GPU:
-        check(engine, problem)  # so that no self-test's steps are counted
     with dense_routes() as taken:
         check(engine, problem)
     assert taken[:3] == steps

@@ -111,6 +111,8 @@ def rehearsing() -> Iterator[None]:
     jobs: dict[Any, Future[Build | None]] = {}
 
     def submit(launched: Kernel, grid: Grid, arguments: tuple[Any, ...], constants: dict[str, Any]) -> None:
+        # Triton's name for a build on disk depends on the order in which kernels are first hashed.
+        hash(launched.function)
         key = _read(arguments, constants)[0]
         if key[0] >= 0 and (launched, key) not in jobs:
             triton.runtime.driver.active.get_current_target()  # its lazy start is not thread-safe
