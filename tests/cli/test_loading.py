@@ -21,24 +21,22 @@ def load(folder):
     return load_tokenizer(str(folder)), load_model(str(folder), torch.float32, torch.device("cpu"))
 
 
-def test_windows_line_ends_change_nothing(folder):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_marks_and_windows_line_ends_change_nothing(folder, encoding):
     def facts():
         tokenizer, model = load(folder)
-        return tokenizer.chat_template, model.config.to_dict(), model.generation_config.to_dict()
+        settings = model.config.to_diff_dict(), model.generation_config.to_dict()
+        return tokenizer.chat_template, *settings, model.lm_head.weight.tolist()
 
     clean = facts()
     for name in SETTINGS:
-        (folder / name).write_bytes((folder / name).read_bytes().replace(b"\n", b"\r\n"))
+        (folder / name).write_text((folder / name).read_text("utf-8"), encoding, newline="\r\n")
     assert facts() == clean
 
 
-@pytest.mark.parametrize(
-    ("encoding", "cause"), [("utf-8-sig", "has a byte-order"), ("utf-16", "is not UTF-8")]
-)
-@pytest.mark.parametrize("name", SETTINGS)
-def test_an_encoding_that_transformers_misreads_is_named(folder, name, encoding, cause):
-    (folder / name).write_text((folder / name).read_text("utf-8"), encoding)
-    with pytest.raises(ValueError, match=f"{name} {cause}"):
+def test_a_legacy_encoding_is_named(folder):
+    (folder / "chat_template.jinja").write_text("é {{ x }}", "latin-1")
+    with pytest.raises(ValueError, match=r"chat_template\.jinja.*utf-8"):
         load(folder)
 
 

@@ -113,3 +113,13 @@ def test_a_port_in_use_is_refused_before_the_model_loads(folder, capsys):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert main(["serve", folder, "--port", str(taken.getsockname()[1])]) == 2
     assert "cannot listen on --port" in capsys.readouterr().err
+
+
+def test_settings_that_the_server_would_misread_are_refused(tmp_path, capsys):
+    save_tiny(tmp_path)
+    settings = tmp_path / "tokenizer_config.json"
+    settings.write_text(settings.read_text("utf-8"), "utf-8-sig")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    assert main(["serve", str(tmp_path), "--port", str(port)]) == 2
+    assert "byte-order mark" in capsys.readouterr().err

@@ -1,37 +1,50 @@
 """Loading a model by its folder or Hub name, with no pickles and none of its own code."""
 
+import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 
 from logitless.files import read_json
 
-_MODEL_FILES = ("config.json", "generation_config.json", "model.safetensors.index.json")
-_TOKENIZER_FILES = (
+_SETTINGS = (
+    *("config.json", "generation_config.json", "model.safetensors.index.json", "chat_template.jinja"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("vocab.json", "merges.txt", "chat_template.jinja"),
+    *("vocab.json", "merges.txt"),
 )
 
 
-def _check_files(name: str, files: tuple[str, ...]) -> None:
-    """Name a file that transformers cannot read, or would misread in silence.
+@contextmanager
+def readable(name: str) -> Iterator[str]:
+    """A name under which transformers reads the model as it was meant.
 
-    It passes over a generation config that it cannot parse, and puts a template's byte-order mark
-    into the prompt.
+    It passes over a generation config that it cannot parse, and takes a byte-order mark for text. So a
+    folder's settings are checked, and one with marks is mirrored by links and plain copies.
     """
-    for path in filter(Path.is_file, (Path(name, file) for file in files)):
-        try:
-            text = path.read_text(encoding="utf-8")
-        except UnicodeDecodeError as error:
-            raise ValueError(f"{path} is not UTF-8 (byte {error.start}): save it as UTF-8") from error
-        if text.startswith("\N{BYTE ORDER MARK}"):
-            raise ValueError(f"{path} has a byte-order mark, which transformers misreads: save it without")
+    plain = {}
+    for path in filter(Path.is_file, (Path(name, file) for file in _SETTINGS)):
+        saved = path.read_bytes()
+        with loading(str(path)):
+            text = saved.decode(json.detect_encoding(saved)).encode()
         if path.suffix == ".json":
             read_json(path)
+        if text != saved:
+            plain[path] = text
+    if not plain:
+        yield name
+        return
+    with TemporaryDirectory() as mirror:
+        for path in Path(name).iterdir():
+            if path in plain:
+                Path(mirror, path.name).write_bytes(plain[path])
+            else:
+                Path(mirror, path.name).symlink_to(path.resolve())
+        yield mirror
 
 
 @contextmanager
@@ -57,11 +70,10 @@ def load_config(name: str) -> Any:
 
     if name.startswith((".", "/", "~")) and not Path(name).is_dir():
         raise ValueError(f"cannot load {name} as a model folder: there is no such folder")
-    _check_files(name, _MODEL_FILES)
-    with loading(f"{name} as a model folder or a Hub name"):
-        if find_adapter_config_file(name):  # transformers would load its weights even from a pickle
+    with readable(name) as source, loading(f"{name} as a model folder or a Hub name"):
+        if find_adapter_config_file(source):  # transformers would load its weights even from a pickle
             raise ValueError("it is a PEFT adapter. Merge it into its base model first")
-        return AutoConfig.from_pretrained(name, trust_remote_code=False)
+        return AutoConfig.from_pretrained(source, trust_remote_code=False)
 
 
 def load_model(name: str, dtype: torch.dtype | str, device: torch.device) -> Any:
@@ -69,9 +81,9 @@ def load_model(name: str, dtype: torch.dtype | str, device: torch.device) -> Any
     from transformers import AutoModelForCausalLM
 
     config = load_config(name)
-    with loading(f"the model {name}"):
+    with readable(name) as source, loading(f"the model {name}"):
         model = AutoModelForCausalLM.from_pretrained(
-            name, config=config, dtype=dtype, use_safetensors=True, trust_remote_code=False
+            source, config=config, dtype=dtype, use_safetensors=True, trust_remote_code=False
         )
     return model.to(device)
 
@@ -80,9 +92,8 @@ def load_tokenizer(name: str) -> Any:
     from transformers import AutoTokenizer
 
     load_config(name)
-    _check_files(name, _TOKENIZER_FILES)
-    with loading(f"the tokenizer of {name}"):
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    with readable(name) as source, loading(f"the tokenizer of {name}"):
+        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
         # Given no tokenizer files, transformers makes one that knows only its special tokens.
         if len(tokenizer) <= len(tokenizer.all_special_ids):
             raise ValueError("it has no tokenizer files")

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from logitless.cli.generate import add_model, patched_model
-from logitless.cli.loading import load_tokenizer
+from logitless.cli.loading import load_tokenizer, readable
 from logitless.cli.options import at_least, chosen_device
 
 
@@ -31,6 +31,9 @@ def run(args: argparse.Namespace) -> int:
     except OSError as error:
         raise ValueError(f"cannot listen on --port {args.port}: {error}") from error
     load_tokenizer(args.model)
+    with readable(args.model) as source:
+        if source != args.model:  # the server reads the folder that requests name
+            raise ValueError(f"{args.model} has settings with a byte-order mark: save them as plain UTF-8")
     with suppress(KeyboardInterrupt):
         serve(args.model, partial(_load, args=args), args.port)
     return 0

@@ -9,7 +9,7 @@ import torch
 
 from logitless.bench import heads
 from logitless.bench.text import read_text
-from logitless.cli.loading import load_tokenizer, loading
+from logitless.cli.loading import load_tokenizer, loading, readable
 from logitless.cli.options import DEFAULT_MODEL, add_device, at_least
 
 _DEFAULT_TOKENS = {"cuda": 8192}
@@ -63,8 +63,8 @@ def _real_head(args: argparse.Namespace, device: torch.device) -> heads.Sample:
         load_tokenizer(args.model)  # refuses what no command loads
         usual = _DEFAULT_TOKENS.get(device.type, _FEW_TOKENS)
         tokens = max(sizes[0] for sizes in args.shape) if args.shape else usual
-        with loading(f"the head of {args.model}"):
-            sample = heads.capture(args.model, text, min(max(tokens, 64), 8192), device)
+        with readable(args.model) as source, loading(f"the head of {args.model}"):
+            sample = heads.capture(source, text, min(max(tokens, 64), 8192), device)
     if args.save_head:
         heads.save(sample, args.save_head)
     return sample.to(device, torch.float32)

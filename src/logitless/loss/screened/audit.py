@@ -1,6 +1,5 @@
 """Checking the screen against the probe's exact tokens, and against a bound on its noise."""
 
-
 import triton.language as tl
 from torch import Tensor
 

@@ -1,6 +1,5 @@
 """The tail that the screen summed: its noise, and its place among the exact results."""
 
-
 import torch
 import triton
 import triton.language as tl
