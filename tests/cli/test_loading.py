@@ -1,11 +1,13 @@
 """Model folders as people really save them."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from integrations.tiny_models import save_tiny
 
 from logitless.cli import main
-from logitless.cli.loading import load_model, load_tokenizer
+from logitless.cli.loading import load_model, load_tokenizer, readable
 
 SETTINGS = ["config.json", "generation_config.json", "tokenizer_config.json", "chat_template.jinja"]
 
@@ -32,6 +34,12 @@ def test_marks_and_windows_line_ends_change_nothing(folder, encoding):
     for name in SETTINGS:
         (folder / name).write_text((folder / name).read_text("utf-8"), encoding, newline="\r\n")
     assert facts() == clean
+
+
+def test_merges_with_bare_cr_line_ends_are_read_as_lines(tmp_path):
+    (tmp_path / "merges.txt").write_bytes(b"#version: 0.2\ra b\r")
+    with readable(str(tmp_path)) as source:
+        assert Path(source, "merges.txt").read_bytes() == b"#version: 0.2\na b\n"
 
 
 def test_a_legacy_encoding_is_named(folder):

@@ -23,14 +23,14 @@ _SETTINGS = (
 def readable(name: str) -> Iterator[str]:
     """A name under which transformers reads the model as it was meant.
 
-    It passes over a generation config that it cannot parse, and takes a byte-order mark for text. So a
-    folder's settings are checked, and one with marks is mirrored by links and plain copies.
+    It passes over a generation config that it cannot parse, and takes a byte-order mark or a bare CR for
+    text. So a folder's settings are checked, and one that has those is mirrored by links and plain copies.
     """
     plain = {}
     for path in filter(Path.is_file, (Path(name, file) for file in _SETTINGS)):
         saved = path.read_bytes()
         with loading(str(path)):
-            text = saved.decode(json.detect_encoding(saved)).encode()
+            text = re.sub(r"\r(?!\n)", "\n", saved.decode(json.detect_encoding(saved))).encode()
         if path.suffix == ".json":
             read_json(path)
         if text != saved:

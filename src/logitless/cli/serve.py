@@ -33,7 +33,7 @@ def run(args: argparse.Namespace) -> int:
     load_tokenizer(args.model)
     with readable(args.model) as source:
         if source != args.model:  # the server reads the folder that requests name
-            raise ValueError(f"{args.model} has settings with a byte-order mark: save them as plain UTF-8")
+            raise ValueError(f"{args.model} has a byte-order mark or CR line ends: save it as plain UTF-8")
     with suppress(KeyboardInterrupt):
         serve(args.model, partial(_load, args=args), args.port)
     return 0
