@@ -62,6 +62,12 @@ def product32(a: Tensor, b: Tensor, add_to: Tensor | None = None, out: Tensor | 
     return torch.addmm(add_to, a, b, out_dtype=torch.float32, out=add_to)
 
 
+def aligned_spans(entries: int) -> tuple[slice, ...]:
+    """Parts to multiply in turn: cuBLAS is several times slower on a length that is no multiple of 8."""
+    body = entries - entries % 8
+    return (slice(0, body), slice(body, entries)) if 0 < body < entries else (slice(0, entries),)
+
+
 def is_dtensor(x: object) -> bool:
     return type(x).__name__ == "DTensor"  # importing the class takes a second
 

@@ -14,11 +14,12 @@ from logitless.bench.memory import peak_bytes
 from logitless.bench.timing import median_ms
 from logitless.decode.graphs import capture
 from logitless.sampling import PackedHead, denoise, sample
+from logitless.sampling.denoising.result import CANVAS
 from logitless.verify.rule import relative_error
 
 Runs = dict[str, Callable[[], Any]]
 _PRODUCTS, _READING = "two bare products", "reading the logits once"
-_CANVAS, _JUDGED_ROWS, _SLICE = 256, 256, 2**15
+_JUDGED_ROWS, _SLICE = 256, 2**15
 
 
 class Row(NamedTuple):
@@ -40,7 +41,7 @@ def from_hidden(
     head: Sample, softcap: float | None, temperature: float, peers: Container[str], seconds: float
 ) -> list[Row]:
     hidden, weight, _, bias = head
-    pack = partial(PackedHead, weight, bias=bias, softcap=softcap, like=hidden, rows=_CANVAS)
+    pack = partial(PackedHead, weight, bias=bias, softcap=softcap, like=hidden, rows=CANVAS)
     packed = pack()
     ours = partial(denoise, hidden, temperature=temperature, seed=0)
     operands = hidden, weight, bias, softcap, torch.tensor(temperature, device=hidden.device)

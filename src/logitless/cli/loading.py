@@ -64,24 +64,32 @@ def loading(what: str) -> Iterator[None]:
         raise ValueError(f"cannot load {what}: {kind}{cause}") from error
 
 
-def load_config(name: str) -> Any:
+@contextmanager
+def _opened(name: str) -> Iterator[tuple[str, Any]]:
+    """A readable name, and the config there."""
     from transformers import AutoConfig
     from transformers.utils import find_adapter_config_file
 
     if name.startswith((".", "/", "~")) and not Path(name).is_dir():
         raise ValueError(f"cannot load {name} as a model folder: there is no such folder")
-    with readable(name) as source, loading(f"{name} as a model folder or a Hub name"):
-        if find_adapter_config_file(source):  # transformers would load its weights even from a pickle
-            raise ValueError("it is a PEFT adapter. Merge it into its base model first")
-        return AutoConfig.from_pretrained(source, trust_remote_code=False)
+    with readable(name) as source:
+        with loading(f"{name} as a model folder or a Hub name"):
+            if find_adapter_config_file(source):  # transformers would load its weights even from a pickle
+                raise ValueError("it is a PEFT adapter. Merge it into its base model first")
+            config = AutoConfig.from_pretrained(source, trust_remote_code=False)
+        yield source, config
+
+
+def load_config(name: str) -> Any:
+    with _opened(name) as (_, config):
+        return config
 
 
 def load_model(name: str, dtype: torch.dtype | str, device: torch.device) -> Any:
     """A causal language model in evaluation mode."""
     from transformers import AutoModelForCausalLM
 
-    config = load_config(name)
-    with readable(name) as source, loading(f"the model {name}"):
+    with _opened(name) as (source, config), loading(f"the model {name}"):
         model = AutoModelForCausalLM.from_pretrained(
             source, config=config, dtype=dtype, use_safetensors=True, trust_remote_code=False
         )
@@ -91,8 +99,7 @@ def load_model(name: str, dtype: torch.dtype | str, device: torch.device) -> Any
 def load_tokenizer(name: str) -> Any:
     from transformers import AutoTokenizer
 
-    load_config(name)
-    with readable(name) as source, loading(f"the tokenizer of {name}"):
+    with _opened(name) as (source, _), loading(f"the tokenizer of {name}"):
         tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
         # Given no tokenizer files, transformers makes one that knows only its special tokens.
         if len(tokenizer) <= len(tokenizer.all_special_ids):

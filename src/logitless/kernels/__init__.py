@@ -1,1 +1,1 @@
-"""Triton pieces that several ops share. Only `support` and `tiles` import without Triton."""
+"""Triton pieces that several ops share. Only `custom_ops`, `support` and `tiles` import without Triton."""

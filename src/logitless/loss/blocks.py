@@ -6,18 +6,12 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from logitless.head import Head, product32
+from logitless.head import Head, aligned_spans, product32
 from logitless.loss.job import Asked, Tokens, Upstream
 
 # The inputs with a row for each token, and the matrix of the head that each one multiplies.
 TOKEN_INPUTS = {"hidden": "weight", "features": "up"}
 ENTRY_INPUTS = ("weight", "up", "bias")
-
-
-def aligned_spans(entries: int) -> tuple[slice, ...]:
-    """Parts to multiply in turn, or none for the whole: cuBLAS is far slower on rows of a ragged length."""
-    body = entries - entries % 8
-    return (slice(body), slice(body, entries)) if 0 < body < entries else ()
 
 
 class LogitGradient(NamedTuple):
@@ -67,7 +61,9 @@ class LogitGradient(NamedTuple):
         return total
 
     def _spans(self) -> tuple[slice, ...]:
-        return () if self.block.stride(0) % 8 else aligned_spans(self.block.shape[1])
+        """Parts to multiply in turn, or none for the whole."""
+        spans = aligned_spans(self.block.shape[1])
+        return () if len(spans) == 1 or self.block.stride(0) % 8 else spans
 
     def _rows(self, name: str, tokens: Tokens) -> Tensor:
         if name == "weight":

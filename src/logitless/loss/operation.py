@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from logitless.head import Head
+from logitless.kernels.custom_ops import custom_op
 from logitless.loss import dispatch, ticket
 from logitless.loss.job import Asked, Job, Needs, Tokens
 from logitless.loss.objective import RESULT_COLUMNS, CrossEntropy, Statistics
@@ -97,31 +98,14 @@ def _flat(run: Callable[..., list[Tensor]], leading: int) -> Callable[..., list[
     return lambda *arguments: run(*arguments[:leading], arguments[leading:last], Options(*arguments[last:]))
 
 
-def _schema() -> str:
+def _schema(*leading: str) -> str:
     names = {float: "float", float | None: "float?", int: "int", str: "str", bool: "bool"}
     operands = [f"Tensor? {name}" for name in Operands._fields]
-    return ", ".join(
-        [
-            "bool[] needs",
-            *operands,
-            *(f"{names[kind]} {name}" for name, kind in Options.__annotations__.items()),
-        ]
-    )
+    options = [f"{names[kind]} {name}" for name, kind in Options.__annotations__.items()]
+    return f"({', '.join([*leading, 'bool[] needs', *operands, *options])}) -> Tensor[]"
 
 
-def _op(name: str, schema: str, run: Callable[..., list[Tensor]]) -> Any:
-    """`custom_op` would wrap each call in more Python than a small loss runs."""
-    torch.library.define(f"logitless::{name}", f"({schema}) -> Tensor[]", tags=torch.Tag.cudagraph_unsafe)
-    torch.library.impl(f"logitless::{name}", "default", run)
-    return getattr(torch.ops.logitless, name).default
-
-
-_forward_op = _op("loss", _schema(), _flat(_forward, 1))
-_backward_op = _op("loss_backward", f"Tensor?[] grads, Tensor ticket, {_schema()}", _flat(_backward, 3))
-
-
-@torch.library.register_fake(_forward_op)
-def _(needs: list[bool], *arguments: Any) -> list[Tensor]:
+def _fake_forward(needs: list[bool], *arguments: Any) -> list[Tensor]:
     hidden, options = arguments[0], Options(*arguments[_OPERANDS:])
     shape = hidden.shape[:1] if options.reduction == "none" else ()
     results = len(RESULT_COLUMNS) if options.statistics else 1
@@ -131,9 +115,17 @@ def _(needs: list[bool], *arguments: Any) -> list[Tensor]:
     ]
 
 
-@torch.library.register_fake(_backward_op)
-def _(grads: list[Tensor | None], issued: Tensor, needs: list[bool], *arguments: Any) -> list[Tensor]:
+def _fake_backward(
+    grads: list[Tensor | None], issued: Tensor, needs: list[bool], *arguments: Any
+) -> list[Tensor]:
     return [x.new_empty(x.shape) for x, need in zip(arguments, needs, strict=False) if need]
+
+
+_TAGS = [torch.Tag.cudagraph_unsafe]
+_forward_op = custom_op("loss", _fake_forward, _schema(), _TAGS)(_flat(_forward, 1))
+_backward_op = custom_op("loss_backward", _fake_backward, _schema("Tensor?[] grads", "Tensor ticket"), _TAGS)(
+    _flat(_backward, 3)
+)
 
 
 class _Loss(torch.autograd.Function):

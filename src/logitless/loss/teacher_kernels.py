@@ -5,13 +5,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from logitless.head import Head, product32
+from logitless.head import Head, aligned_spans, product32
 from logitless.kernels.launch import kernel
 from logitless.kernels.product import through_cap, to_logits
 from logitless.kernels.softmax import LOWEST, NOTHING, advance
 from logitless.kernels.tiles import ceil_div, round_up, tiles_for
 from logitless.loss import job
-from logitless.loss.blocks import aligned_spans
 from logitless.loss.dense_kernels import rescale
 from logitless.loss.job import Tokens
 from logitless.loss.teacher_blocks import TeacherBlocks, student_share
@@ -152,7 +151,7 @@ def _gradient(
 
 def _raw(head: Head, hidden: Tensor) -> Tensor:
     out = hidden.new_empty(len(hidden), round_up(head.vocab, _PADDING.value), dtype=torch.float32)
-    for span in aligned_spans(head.vocab) or [slice(head.vocab)]:
+    for span in aligned_spans(head.vocab):
         product32(hidden, head.weight[span].T, out=out[:, span])
     return out
 

@@ -1,6 +1,5 @@
 """Chooses between the Triton and portable paths. While torch.compile traces, each is one custom op."""
 
-from collections.abc import Callable
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 
 from logitless.head import Head
+from logitless.kernels.custom_ops import custom_op
 from logitless.kernels.support import on_device
 from logitless.sampling import portable, rounded
 from logitless.sampling.bits import most_listed
@@ -84,18 +84,6 @@ def split_codes(packed: Codes | None) -> tuple[list[Tensor], int]:
 
 def joined_codes(tensors: list[Tensor], bits: int) -> Codes | None:
     return Codes._make([*tensors, bits]) if tensors else None
-
-
-def custom_op(name: str, fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
-    """`torch.library.custom_op` without its checks around each call, which take longer than a draw."""
-
-    def define(function: Callable[..., Any]) -> Any:
-        torch.library.define(f"logitless::{name}", torch.library.infer_schema(function, mutates_args=()))
-        torch.library.impl(f"logitless::{name}", "default", function)
-        torch.library.register_fake(f"logitless::{name}", fake)
-        return getattr(torch.ops.logitless, name).default
-
-    return define
 
 
 def _present(result: Sampled) -> list[Tensor]:

@@ -16,7 +16,7 @@ from logitless.loss.screened.probe import Probe
 from logitless.loss.token_kernels import LSE, STAT_COLUMNS, TOP_LOGIT
 
 STRATA = tl.constexpr(8)
-# An entry with less than this share of the best hot one's probability is no rival, even at that noise.
+# Below this share of the best hot one's probability, an entry is no rival at any noise the audit allows.
 _RIVAL_SHARE = 0.04
 
 

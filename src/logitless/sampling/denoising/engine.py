@@ -1,13 +1,12 @@
 """The launches of the denoising step, a canvas at a time. A CUDA graph can hold them."""
 
 from contextlib import nullcontext
-from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from logitless.head import Head, product32
+from logitless.head import Head, aligned_spans, product32
 from logitless.kernels.product import operand
 from logitless.kernels.replay import replayed
 from logitless.kernels.tiles import ROWS, ceil_div, tiles_for
@@ -65,12 +64,9 @@ def _dense(out: Denoised, head: Head, hidden: Tensor, settings: Tensor, width: i
     with torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext():
         for first in range(0, head.vocab, width):
             _dense_slice(canvas, head, first, sums)
-            count = min(width, head.vocab - first)
-            # cuBLAS is several times slower on a length that is no multiple of 8.
-            for start, end in pairwise(sorted({0, count - count % 8, count})):
-                sums = product32(
-                    canvas.probabilities[:, start:end], head.weight[first + start : first + end], sums
-                )
+            for span in aligned_spans(min(width, head.vocab - first)):
+                weight = head.weight[first + span.start : first + span.stop]
+                sums = product32(canvas.probabilities[:, span], weight, sums)
     _close(out, canvas, head, None, sums, 1)
 
 

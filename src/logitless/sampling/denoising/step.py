@@ -4,12 +4,13 @@ import torch
 from torch import Tensor
 
 from logitless.head import Head, checked_head
+from logitless.kernels.custom_ops import custom_op
 from logitless.kernels.support import on_device
 from logitless.sampling.denoising import portable
 from logitless.sampling.denoising.result import Denoised
 from logitless.sampling.denoising.selftest import obstacle
 from logitless.sampling.layout import Codes
-from logitless.sampling.operations import contiguous, custom_op, joined_codes, kernels, split_codes
+from logitless.sampling.operations import contiguous, joined_codes, kernels, split_codes
 from logitless.sampling.options import Options, Real, Whole, checked_options
 from logitless.sampling.packed_head import PackedHead
 
